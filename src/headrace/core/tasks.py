@@ -1,0 +1,82 @@
+"""Waiting for tasks and callbacks, so that none outlives its owner."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# asyncio's own pool has as few as five threads and also resolves host names: slow tools would fill it.
+_threads = ThreadPoolExecutor(max_workers=256, thread_name_prefix="headrace")
+
+
+class Signal:
+    """Wakes everyone who waits at the moment. Unlike `asyncio.Event`, it keeps no state."""
+
+    __slots__ = ("_waiters",)
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def wait(self) -> asyncio.Future[None]:
+        waiters = self._waiters
+        while waiters and waiters[-1].cancelled():
+            waiters.pop()
+        waiters.append(waiter := asyncio.get_running_loop().create_future())
+        return waiter
+
+    def wake(self, _: object = None) -> None:
+        if waiters := self._waiters:
+            self._waiters = []
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+
+
+async def join(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Wait until the tasks have ended, however they end. Our own cancellation waits as well."""
+    cancellation = None
+    ended = Signal()
+    for task in tasks:
+        if not task.done():
+            task.add_done_callback(ended.wake)
+        while not task.done():
+            try:
+                await ended.wait()
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if not task.cancelled():
+            task.exception()  # Its owner reports it; asyncio need not.
+    if cancellation:
+        raise cancellation
+
+
+async def stop(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel the tasks, and wait until they have cleaned up."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await join(tasks)
+
+
+async def resolved(value: T | Awaitable[T]) -> T:
+    """The result of a callback that may be sync or async."""
+    return await value if inspect.isawaitable(value) else value
+
+
+async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    call = partial(contextvars.copy_context().run, function, *args, **kwargs)
+    return await asyncio.get_running_loop().run_in_executor(_threads, call)
+
+
+async def without_blocking(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function: an async one here, a sync one in a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    return await resolved(await in_thread(function, *args, **kwargs))
