@@ -173,6 +173,7 @@ class Chain:
             await stop(self._tasks)
             for stage in self._stages:
                 stage.salvage()
+                stage.inbox.close()
 
 
 async def close_stream(stream: object) -> None:

@@ -41,6 +41,12 @@ def text_buffer(text: str = "") -> io.StringIO:
     return buffer
 
 
+def text_of(part: ModelResponsePart) -> str:
+    """The field of a part that deltas add to."""
+    text = part.content if isinstance(part, TextPart | ThinkingPart) else getattr(part, "args", None)
+    return text if isinstance(text, str) else ""
+
+
 class Draft:
     """A part that may still grow."""
 
@@ -51,8 +57,7 @@ class Draft:
         self.part = part
         self.open = True
         self.sealed = False
-        first = part.content if isinstance(part, TextPart | ThinkingPart) else getattr(part, "args", None)
-        self.buffer = text_buffer(first if isinstance(first, str) else "")
+        self.buffer = text_buffer(text_of(part))
 
     def whole(self) -> ModelResponsePart:
         part, text = self.part, self.buffer.getvalue()

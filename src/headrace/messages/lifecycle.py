@@ -44,6 +44,10 @@ class TurnStart(LifecycleEvent, frozen=True, tag="turn_start"):
     messages: int
 
 
+class StepPause(LifecycleEvent, frozen=True, tag="step_pause"):
+    """A run under `Agent.iter` waits here until it is told to go on."""
+
+
 class ModelCallStart(LifecycleEvent, frozen=True, tag="model_call_start"):
     turn: int
     model: str

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from .record import Record, tag_of, to_plain
+from .record import Record, tag_of, to_plain, well_formed
 from .usage import RequestUsage
 
 FinishReason: TypeAlias = Literal["stop", "length", "content_filter", "tool_call", "error"]
@@ -77,6 +78,15 @@ class UserPromptPart(Part, frozen=True, tag="user-prompt"):
         if isinstance(self.content, str):
             return self.content
         return "\n".join(item for item in self.content if isinstance(item, str))
+
+
+def user_prompt_part(prompt: str | Sequence[UserContent], id: str | None = None) -> UserPromptPart:
+    """A prompt from a caller, checked so that it cannot spoil the history."""
+    if isinstance(prompt, str):
+        return UserPromptPart(well_formed(prompt), id)
+    if not isinstance(prompt, Sequence) or not all(isinstance(item, UserContent) for item in prompt):
+        raise TypeError("A prompt is a str, or a list of str, BinaryContent, ImageUrl and DocumentUrl")
+    return UserPromptPart([well_formed(item) if isinstance(item, str) else item for item in prompt], id)
 
 
 class _ToolResult(Part, frozen=True):
@@ -186,7 +196,7 @@ ModelResponsePart: TypeAlias = (
 
 
 def unshared(part: PartT) -> PartT:
-    """The part for an event: with its own copy of anything mutable, so that no handler can reach the history."""
+    """For an event: a part that shares nothing mutable with the history."""
     mutable = getattr(part, "provider_details", None) or isinstance(getattr(part, "args", None), dict)
     return copy.deepcopy(part) if mutable else part
 

@@ -1,0 +1,184 @@
+"""One model request: through the capabilities' wrappers, with retries and fallbacks, onto the stream."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Awaitable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from ..exceptions import ContentBlockedError, ContextTooLongError, ModelError, SkipModelRequest, UserError
+from ..messages import (
+    AgentStreamEvent,
+    EventOrigin,
+    ModelCallEnd,
+    ModelCallRetry,
+    ModelCallStart,
+    ModelResponse,
+)
+from .capability import AnyCapability, using, wrapped
+from .model import Model, ModelRequestContext, ModelRequestParameters, ModelSelectionContext
+from .response_writer import ResponseWriter
+from .retries import retract
+from .tasks import resolved
+
+if TYPE_CHECKING:
+    from .run import Run
+
+FIRST_BACKOFF = 0.5
+MAX_BACKOFF = 8.0
+MAX_RETRY_AFTER = 120.0
+
+
+def model_offer(capabilities: Sequence[AnyCapability]) -> Any:
+    return next(filter(None, (each.get_model() for each in using(capabilities, "get_model"))), None)
+
+
+async def call_model(run: Run) -> ModelResponse:
+    ctx, config = run.ctx, run.config
+    if callable(select := model_offer(run.capabilities)):
+        ctx.model = config.resolve_model(
+            await resolved(select(ModelSelectionContext(ctx, ctx.model, ctx.messages)))
+        )
+    tools = [tool.definition for tool in run.tools.values() if run.offers(tool)]
+    parameters = config.output.parameters(run.instructions, tools, ctx.model.output_mode)
+    request = ModelRequestContext(ctx.model, list(ctx.messages), config.model_settings.copy(), parameters)
+    call = ModelCall(run)
+    wrappers = [each.wrap_model_request for each in using(run.capabilities, "wrap_model_request")]
+    try:
+        response: ModelResponse = await wrapped(wrappers, ctx, "request_context", call.request)(request)
+    except SkipModelRequest as skip:
+        response = skip.response
+    except BaseException as error:
+        call.keep_what_was_shown(stopped=isinstance(error, asyncio.CancelledError))
+        raise
+    await call.show(response, parameters)
+    return response
+
+
+class ModelCall:
+    """The attempts at one response. With `hidden`, only its usage reaches the stream, as for a summary."""
+
+    __slots__ = ("attempt", "first_output", "hidden", "run", "shown", "writer")
+
+    def __init__(self, run: Run, *, hidden: bool = False) -> None:
+        self.run = run
+        self.hidden = hidden
+        self.attempt = 0
+        self.writer: ResponseWriter | None = None
+        self.first_output: float | None = None
+        self.shown: ModelResponse | None = None
+
+    async def request(self, request: ModelRequestContext) -> ModelResponse:
+        """Try each model in turn, each with its retries, but never again once output has been shown."""
+        run = self.run
+        self._retract("The request was made again.")
+        models = [request.model, *run.config.fallback_models]
+        max_retries = 0 if run.effects.durable else run.config.request_retries
+        retries = 0
+        while True:
+            model = run.config.resolve_model(models[0])
+            try:
+                return await self._attempt(replace(request, model=model))
+            except ModelError as error:
+                if self.first_output is not None or isinstance(
+                    error, ContextTooLongError | ContentBlockedError
+                ):
+                    raise
+                if error.retryable and retries < max_retries and (error.retry_after or 0) <= MAX_RETRY_AFTER:
+                    backoff = min(FIRST_BACKOFF * 2**retries, MAX_BACKOFF) * random.uniform(0.75, 1)
+                    delay = backoff if error.retry_after is None else error.retry_after
+                    retries += 1
+                elif models := models[1:]:
+                    delay, retries = 0, 0
+                else:
+                    raise
+                name = models[0] if isinstance(models[0], str) else models[0].model_name
+                run.record(
+                    ModelCallRetry(name, self.attempt, max_retries, delay, str(error), error.status_code)
+                )
+            if delay:
+                await run.effects.sleep(delay)
+
+    async def _attempt(self, request: ModelRequestContext) -> ModelResponse:
+        run, model = self.run, request.model
+        self.attempt += 1
+        self.writer = (
+            self._new_writer(model, request.model_request_parameters) if self._streams(model) else None
+        )
+        run.record(ModelCallStart(run.ctx.run_step, model.model_name))
+        start = run.effects.now()
+        response = await run.effects.request(run.ctx, request, self.writer)
+        name, provider = response.model_name or model.model_name, response.provider_name or model.system
+        if not (response.model_name and response.provider_name):
+            response = replace(response, model_name=name, provider_name=provider)
+        if self.writer:
+            self.shown = response
+        run.usage.add(response.usage, name, provider)
+        duration = run.effects.now() - start
+        waited = None if self.first_output is None else self.first_output - start
+        run.record(
+            ModelCallEnd(
+                run.ctx.run_step, name, provider, response.usage, response.finish_reason, duration, waited
+            )
+        )
+        return response
+
+    def _streams(self, model: Model) -> bool:
+        run = self.run
+        if self.hidden:
+            return False
+        if run.streaming != "on" and not run.chain:
+            return run.streaming == "if-possible" and model.can_stream
+        if not model.can_stream:
+            cause = (
+                "this run was asked to stream" if run.streaming == "on" else "a capability reads the stream"
+            )
+            raise UserError(
+                f"The model {model.model_name!r} does not support streamed requests, but {cause}."
+            )
+        return True
+
+    def _new_writer(self, model: Model, parameters: ModelRequestParameters) -> ResponseWriter:
+        origin = EventOrigin(self.run.id, self.run.ctx.run_step, self.attempt)
+        return ResponseWriter(model.model_name, model.system, self._send, parameters, origin)
+
+    def _send(self, events: list[AgentStreamEvent]) -> Awaitable[None]:
+        if self.first_output is None:
+            self.first_output = self.run.effects.now()
+        return self.run.emit(events)
+
+    def _what_was_shown(self) -> ModelResponse | None:
+        if self.first_output is None or self.writer is None:
+            return None
+        return self.shown or self.writer.unfinished("incomplete")
+
+    def _retract(self, reason: str) -> None:
+        if shown := self._what_was_shown():
+            retract(self.run, shown, reason, self.attempt)
+        self.first_output = self.shown = None
+
+    async def show(self, response: ModelResponse, parameters: ModelRequestParameters) -> None:
+        """Put a response on the stream that did not stream: it came whole, or a wrapper made it."""
+        run = self.run
+        if not self.attempt:
+            run.usage.add(response.usage, response.model_name, response.provider_name)
+        if (self.shown and self.shown.parts == response.parts) or run.chain.head.closed:
+            return
+        self._retract("A capability replaced the response.")
+        self.attempt += 1
+        writer = self._new_writer(run.ctx.model, parameters)
+        for part in response.parts:
+            writer.start(part)
+            writer.seal(None)
+        await writer.finish()
+
+    def keep_what_was_shown(self, *, stopped: bool) -> None:
+        if self.writer and self.first_output is not None:
+            partial = self.writer.unfinished("interrupted" if stopped else "incomplete")
+            if not self.shown:
+                self.run.usage.add(partial.usage, partial.model_name, partial.provider_name)
+            if partial.parts:
+                self.run.conversation.add(partial)

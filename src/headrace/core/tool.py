@@ -1,0 +1,117 @@
+"""The contract for a tool: a typed function."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from ..exceptions import ModelRetry, ToolDenied, ToolError, UserError
+from ..messages import BinaryContent, ToolOutcome, ToolReturnPart
+from .model import ToolDefinition
+from .schema import SchemaShape, Shape, SignatureShape, takes_context, to_json
+from .tasks import without_blocking
+
+if TYPE_CHECKING:
+    from .context import RunContext
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class Tool:
+    """A function that a model may call. Its schema comes from the signature and the docstring.
+
+    A sync function runs in a thread. Raising `ModelRetry` or `ToolError` tells the model what went
+    wrong; any other exception fails the run.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        takes_ctx: bool | None = None,
+        retries: int | None = None,
+        sequential: bool = False,
+        requires_approval: bool = False,
+        timeout: float | None = None,
+        rename: Mapping[str, str] | None = None,
+        json_schema: dict[str, Any] | None = None,
+    ) -> None:
+        """
+        Args:
+            retries: How many turns in a row may end in invalid arguments or `ModelRetry`.
+            sequential: Never run beside another call.
+            rename: The model's name for a parameter, where that is no Python name.
+            json_schema: Use this in place of the signature. The function gets keyword arguments.
+        """
+        self.function = function
+        self.name: str = name or getattr(
+            getattr(function, "func", function), "__name__", type(function).__name__
+        )
+        if not _NAME.fullmatch(self.name):
+            raise UserError(f"The tool name {self.name!r} must be 1 to 64 letters, digits, '_' or '-'")
+        self.takes_ctx = takes_context(function) if takes_ctx is None else takes_ctx
+        self.retries = retries
+        self.sequential = sequential
+        self.requires_approval = requires_approval
+        self.timeout = timeout
+        self._description = description
+        self.shape: Shape = (
+            SignatureShape(function, self.takes_ctx, rename or {})
+            if json_schema is None
+            else SchemaShape(json_schema)
+        )
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    @cached_property
+    def definition(self) -> ToolDefinition:
+        description = self._description or getattr(self.shape, "description", "")
+        return ToolDefinition(self.name, description, self.shape.json_schema)
+
+    async def run(self, ctx: RunContext[Any], call: ToolCall) -> ToolReturnPart:
+        """Validate the arguments and call the function. What the model is to hear of is a result."""
+        timeout = self.timeout or ctx.tool_timeout
+        try:
+            kwargs = self.shape.validate(to_json(call.args))
+            async with asyncio.timeout(timeout) as limit:
+                args = (ctx,) if self.takes_ctx else ()
+                return call.result(await without_blocking(self.function, *args, **kwargs))
+        except (ModelRetry, ToolError) as error:
+            return call.failure(error)
+        except TimeoutError:
+            if timeout is None or not limit.expired():
+                raise
+            return call.failure(ModelRetry(f"The call timed out after {timeout:g} seconds."))
+
+
+class ToolCall(msgspec.Struct):
+    """A call on its way through `wrap_tool_call`."""
+
+    tool: Tool
+    tool_call_id: str
+    args: dict[str, Any]
+    """Assign or change it to alter what runs. It is validated again."""
+    approved: bool | None = None
+    """True runs it without asking, False always asks. Rules that deny still win."""
+
+    def result(self, value: Any, outcome: ToolOutcome = "success") -> ToolReturnPart:
+        """A `BinaryContent`, alone or in a list, goes to the model as a file."""
+        items = value if isinstance(value, list) else [value]
+        files = tuple(item for item in items if isinstance(item, BinaryContent))
+        if files:
+            rest = [item for item in items if not isinstance(item, BinaryContent)]
+            value = rest[0] if len(rest) == 1 else rest or "See the attached file."
+        return ToolReturnPart(self.tool.name, value, self.tool_call_id, outcome, files)
+
+    def failure(self, error: ModelRetry | ToolError) -> ToolReturnPart:
+        if isinstance(error, ModelRetry):
+            return self.result(str(error), "retried")
+        return self.result(str(error), "denied" if isinstance(error, ToolDenied) else "failed")

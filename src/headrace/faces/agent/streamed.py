@@ -1,0 +1,277 @@
+"""A run's answer as it grows: as text, or as typed snapshots."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import Any, Generic, Literal, Self
+
+from msgspec.structs import replace
+
+from ...core.response_writer import text_buffer
+from ...core.run import Run
+from ...exceptions import ModelRetry, UserError
+from ...messages import (
+    AgentStreamEvent,
+    FinalResultEvent,
+    LifecycleEvent,
+    LogEvent,
+    PartDeltaEvent,
+    PartStartEvent,
+    Retracted,
+    RunEnd,
+    StepPause,
+    TextPart,
+    TextPartDelta,
+    ToolCallPart,
+    ToolCallPartDelta,
+    TurnEnd,
+    TurnStart,
+)
+from ...messages.record import Record
+from .results import OutputT, RunView
+
+
+class RawEvents(LifecycleEvent, frozen=True, tag="raw_events"):
+    """Carries the model's own events round the processors, for `stream_output`."""
+
+    events: Sequence[AgentStreamEvent]
+
+
+class Restart(Record, frozen=True):
+    """What follows replaces what came before."""
+
+    kind: Literal["text", "json"] = "text"
+
+
+class Feed:
+    """One candidate for the answer after another, as chunks."""
+
+    def __init__(self) -> None:
+        self.start = Restart()
+        self.whole = text_buffer()
+        self.unread: list[str | Restart] | None = []
+        """None while the caller is reading something else."""
+
+    def add(self, chunk: str) -> None:
+        if chunk:
+            self.whole.write(chunk)
+            if self.unread is not None:
+                self.unread.append(chunk)
+
+    def restart(self, kind: Literal["text", "json"] = "text") -> None:
+        self.start, self.whole = Restart(kind), text_buffer()
+        if self.unread is not None:
+            self.unread.append(self.start)
+
+
+class Reader:
+    """Reads a run's log one event at a time, as far as the next pause or the end."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.pending: list[LogEvent] = []  # Newest first.
+        self.paused = False
+        self.ended = False
+
+    async def fill(self) -> bool:
+        """Whether there is an event to take. At the end of a failed run, it raises the error."""
+        if not self.pending and not self.paused and not self.ended:
+            self.run.log.release()
+            self.pending = (await self.run.log.read(hold=self.run.stepwise))[::-1]
+            self.ended = not self.pending
+        if self.ended:
+            await self.run.result()
+        return not self.paused and not self.ended
+
+    def take(self) -> LogEvent:
+        event = self.pending.pop()
+        if type(event) is StepPause:
+            self.paused = True
+        elif type(event) is RunEnd:
+            self.ended = True
+        return event
+
+
+class AgentStream(RunView, Generic[OutputT]):
+    """The events of one node, or of a whole run, and the answer that they spell."""
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(run := reader.run)
+        self._reader = reader
+        self._shown, self._raw = Feed(), Feed()
+        self._answer_part: int | None = None
+        self._held: list[str] | None = None
+        run.streaming = "on"
+        run.tap = lambda events: run.record(RawEvents(events))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> AgentStreamEvent:
+        self._shown.unread = self._raw.unread = None
+        while await self._reader.fill():
+            if not isinstance(event := self._absorb(), LifecycleEvent):
+                return event
+        raise StopAsyncIteration
+
+    async def stream_text(
+        self, *, delta: bool = False, debounce_by: float | None = 0.1
+    ) -> AsyncIterator[str]:
+        """The text that left the chain: all of the current response so far, or with `delta` only what is new.
+
+        Chunks within `debounce_by` seconds are merged. A delta cannot be taken back, so if the agent
+        has output validators, deltas wait until the response has passed them.
+        """
+        output = self._run.config.output
+        if not output.allows_text:
+            raise UserError("stream_text() needs text output. For this agent, use stream_output().")
+        if delta and output.validators and not self._run.stepwise and not self._reader.ended:
+            self._held, self._shown.unread = [self._shown.whole.getvalue()], []
+        text = shown = ""
+        async for group in self._groups(self._shown, debounce_by):
+            if delta:
+                if new := "".join([item for item in group if type(item) is str]):
+                    yield new
+                continue
+            for item in group:
+                text = text + item if isinstance(item, str) else ""
+            if text and text is not shown:
+                yield (shown := text)
+        if shown and not text:
+            yield ""
+
+    async def stream_output(self, *, debounce_by: float | None = 0.1) -> AsyncIterator[OutputT]:
+        """Snapshots of the answer as the model writes it, whatever processors do. The last is the output."""
+        output = self._run.config.output
+        ctx = replace(self._run.ctx, partial_output=True)
+        nothing: Any = object()
+        text, snapshots, latest = "", None, nothing
+        async for group in self._groups(self._raw, debounce_by):
+            for item in group:
+                if isinstance(item, Restart):
+                    text, snapshots = "", self._new_snapshots() if item.kind == "json" else None
+                elif snapshots:
+                    snapshots.feed(item)
+                else:
+                    text += item
+            if (value := snapshots.latest(nothing) if snapshots else text or nothing) is not nothing:
+                try:
+                    latest = await output.check(ctx, value)
+                except ModelRetry:
+                    continue
+                yield latest
+        if self._reader.ended and not (type(latest) is str and latest == self._run.output):
+            yield self._run.output
+
+    def _new_snapshots(self) -> Any:
+        from .snapshots import Snapshots
+
+        return Snapshots(self._run.config.output)
+
+    async def _groups(self, feed: Feed, debounce_by: float | None) -> AsyncIterator[list[str | Restart]]:
+        unread = [feed.start, feed.whole.getvalue()] if feed.unread is None else feed.unread
+        self._shown.unread = self._raw.unread = None
+        feed.unread = unread
+        more = True
+        while more or unread:
+            while not unread and (more := await self._absorb_batch()):
+                pass
+            if debounce_by and more:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(debounce_by):
+                        while not self._reader.ended and await self._absorb_batch():
+                            pass
+            group = unread.copy()
+            unread.clear()
+            if debounce_by:
+                yield group
+            else:
+                for item in group:
+                    yield [item]
+        feed.unread = None
+
+    async def _absorb_batch(self) -> bool:
+        reader = self._reader
+        if not await reader.fill():
+            return False
+        while reader.pending and not reader.paused:
+            self._absorb()
+        return True
+
+    def _absorb(self) -> LogEvent:
+        event = self._reader.take()
+        if type(event) is PartDeltaEvent:
+            if type(event.delta) is TextPartDelta:
+                self._show(event.delta.content_delta)
+        elif type(event) is RawEvents:
+            self._absorb_raw(event.events)
+        elif type(event) is PartStartEvent and isinstance(event.part, TextPart):
+            self._show(event.part.content)
+        elif type(event) is TurnStart or type(event) is Retracted:
+            self._held = None if self._held is None else []
+            self._shown.restart()
+            self._raw.restart()
+            self._answer_part = None
+        elif type(event) is TurnEnd and self._held:
+            self._shown.whole = text_buffer()
+            self._shown.add("".join(self._held))
+        return event
+
+    def _show(self, chunk: str) -> None:
+        if self._held is None:
+            self._shown.add(chunk)
+        else:
+            self._held.append(chunk)
+
+    def _absorb_raw(self, events: Sequence[AgentStreamEvent]) -> None:
+        output, raw = self._run.config.output, self._raw
+        for event in events:
+            if type(event) is PartDeltaEvent:
+                if event.index == self._answer_part:
+                    delta = event.delta
+                    if type(delta) is TextPartDelta:
+                        raw.add(delta.content_delta)
+                    elif type(delta) is ToolCallPartDelta:
+                        raw.add(delta.args_delta or "")
+            elif type(event) is PartStartEvent:
+                part = event.part
+                if isinstance(part, TextPart):
+                    if self._answer_part is None and not output.allows_text:
+                        raw.restart("json")
+                    raw.add(part.content)
+                elif isinstance(part, ToolCallPart) and output.is_output_tool(part.tool_name):
+                    raw.restart("json")
+                    raw.add(part.args_as_json_str() if isinstance(part.args, dict) else part.args or "")
+                else:
+                    continue
+                self._answer_part = event.index
+
+
+class StreamedRunResult(AgentStream[OutputT]):
+    """What `run_stream` gives. The run carries on through tool calls and retries as it is read."""
+
+    async def wait_for_answer(self) -> None:
+        """Read on until a part that could be the answer leaves the chain."""
+        while await self._reader.fill() and type(self._absorb()) is not FinalResultEvent:
+            pass
+
+    async def get_output(self) -> OutputT:
+        self._shown.unread = self._raw.unread = None
+        while await self._absorb_batch():
+            pass
+        output: OutputT = self._run.output
+        return output
+
+    async def cancel(self) -> None:
+        """Stop the run. The history keeps what was produced."""
+        await self._run.aclose()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._run.outcome == "finished"
+
+    @property
+    def cancelled(self) -> bool:
+        return self._run.outcome == "aborted"

@@ -1,0 +1,174 @@
+"""Turns options into what a run needs. This is the one place that knows which options mean which plug-ins."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ..capabilities.permissions import Permissions
+from ..core.capability import AnyCapability, Instructions
+from ..core.config import RunConfig
+from ..core.model import Model
+from ..core.output import Output
+from ..core.tool import Tool
+from ..core.usage import UsageLimits
+from ..exceptions import UserError
+from .options import AgentOptions
+
+T = TypeVar("T")
+
+SYSTEM_PROMPT = """\
+You are a capable assistant with tools for working in the user's project, which is in {cwd}.
+Use a tool when the task needs one, and answer directly when it does not. Look before you change anything, \
+and check your changes. If a call is denied, do not try to get round that: say what you need. Be brief.\
+"""
+
+
+def listed(value: T | Sequence[T] | None) -> list[T]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
+
+
+def model_of(options: AgentOptions) -> Model | str:
+    return options.model or os.environ.get("HEADRACE_MODEL") or "local"
+
+
+def cwd_of(options: AgentOptions) -> Path:
+    return Path(options.cwd or ".").expanduser().resolve()
+
+
+def assemble(options: AgentOptions) -> RunConfig:
+    """The user's capabilities come first in the result, and so are outermost."""
+    cwd = cwd_of(options)
+    if not cwd.is_dir():
+        raise UserError(f"cwd is not a folder: {cwd}")
+    batteries = options.builtin_tools is not False and (options.tools is None or bool(options.tools))
+    system_prompt = options.system_prompt
+    if system_prompt is None and batteries:
+        system_prompt = SYSTEM_PROMPT.format(cwd=cwd)
+    instructions: list[Instructions] = [*listed(system_prompt), *listed(options.instructions)]
+    return RunConfig(
+        model=model_of(options),
+        resolve_model=_model_resolver(options),
+        fallback_models=listed(options.fallback_model),
+        model_settings=options.model_settings or {},
+        instructions=instructions,
+        tools=_tools(options, batteries),
+        capabilities=[*_checked(options.capabilities), *_implied_capabilities(options, batteries)],
+        output=Output(_output_type(options), options.output_validators, options.output_mode),
+        limits=_limits(options),
+        retries=options.retries,
+        request_retries=options.request_retries,
+        tool_timeout=options.tool_timeout,
+        cwd=cwd,
+        env=options.env or {},
+        deps=options.deps,
+        name=options.name,
+    )
+
+
+def _model_resolver(options: AgentOptions) -> Callable[[Model | str], Model]:
+    main = model_of(options)
+    provider = main.partition(":")[0] if isinstance(main, str) else None
+
+    def resolve(model: Model | str) -> Model:
+        if isinstance(model, Model):
+            return model
+        from ..models import infer_model
+
+        if isinstance(model, str) and model.partition(":")[0] == provider:
+            return infer_model(model, base_url=options.base_url, api_key=options.api_key)
+        return infer_model(model)
+
+    return resolve
+
+
+def as_tool(item: Any) -> Tool:
+    if isinstance(item, Tool):
+        return item
+    if hasattr(item, "as_tool"):
+        tool: Tool = item.as_tool()
+        return tool
+    if not callable(item):
+        raise UserError(f"{item!r} is no tool: give a function, a Tool, an Agent or a built-in tool's name")
+    if not inspect.isfunction(item):
+        return Tool(item)
+    # Kept on the function, so that each `query()` does not build the validator again.
+    known: Tool | None = vars(item).get("_as_tool")
+    if known is None or known.function is not item:
+        known = vars(item)["_as_tool"] = Tool(item)
+    return known
+
+
+def _named_tools(options: AgentOptions) -> list[str]:
+    return [item for item in listed(options.tools) if isinstance(item, str)]
+
+
+def _tools(options: AgentOptions, batteries: bool) -> list[Tool]:
+    own = [as_tool(item) for item in listed(options.tools) if not isinstance(item, str)]
+    names = _named_tools(options)
+    if not names and not batteries:
+        return own
+    from ..tools import builtin_tools
+
+    taken = {tool.name for tool in own}
+    return [*(tool for tool in builtin_tools(names or None) if tool.name not in taken), *own]
+
+
+def _checked(capabilities: Sequence[AnyCapability] | None) -> list[AnyCapability]:
+    for capability in (given := listed(capabilities)):
+        if isinstance(capability, type) or not hasattr(capability, "overrides"):
+            raise UserError(
+                f"{capability!r} is no capability. A stream handler goes in ProcessEventStream(...)."
+            )
+    return given
+
+
+def _implied_capabilities(options: AgentOptions, batteries: bool) -> list[AnyCapability]:
+    from .. import capabilities as built_in
+
+    implied: list[AnyCapability] = []
+    if batteries:
+        implied.append(built_in.ProjectInstructions())
+    if options.skill_directories or (batteries and options.skill_directories is None):
+        implied.append(built_in.Skills(options.skill_directories))
+    if options.mcp_servers:
+        implied.append(built_in.MCP(options.mcp_servers))
+    if options.agents or (batteries and options.agents is None and not _named_tools(options)):
+        implied.append(built_in.Subagents(options.agents))
+    if options.compaction is not False:
+        implied.append(built_in.Compaction(context_window=options.context_window))
+    # Innermost, so that it judges a call as every hook has left it.
+    policy = Permissions(
+        allowed_tools=listed(options.allowed_tools),
+        disallowed_tools=listed(options.disallowed_tools),
+        can_use_tool=options.can_use_tool,
+        mode=options.permission_mode or "default",
+        add_dirs=listed(options.add_dirs),
+    )
+    return [*implied, policy]
+
+
+def _output_type(options: AgentOptions) -> Any:
+    if (form := options.output_format) is None:
+        return options.output_type
+    if not isinstance(form, Mapping):
+        return form
+    if form.get("type") != "json_schema" or "schema" not in form:
+        raise UserError('output_format must be {"type": "json_schema", "schema": {...}}')
+    return form["schema"]
+
+
+def _limits(options: AgentOptions) -> UsageLimits:
+    limits = options.usage_limits or UsageLimits(request_limit=None)
+    if options.max_turns is not None:
+        limits = replace(limits, request_limit=options.max_turns)
+    if options.max_budget_usd is not None:
+        limits = replace(limits, cost_limit=options.max_budget_usd)
+    return limits

@@ -1,0 +1,6 @@
+"""Models for tests: they need no network, no key and no download."""
+
+from .function_model import AgentInfo, DeltaThinkingPart, DeltaToolCall, DeltaToolCalls, FunctionModel
+from .test_model import TestModel
+
+__all__ = ["AgentInfo", "DeltaThinkingPart", "DeltaToolCall", "DeltaToolCalls", "FunctionModel", "TestModel"]
