@@ -1,0 +1,69 @@
+"""Models: the contract, and the providers that are built in."""
+
+from __future__ import annotations
+
+import os
+
+from ..core.model import (
+    Model,
+    ModelRequestContext,
+    ModelRequestParameters,
+    ModelSelectionContext,
+    ModelSettings,
+    StreamingModel,
+    ToolDefinition,
+)
+from ..core.response_writer import ResponseWriter
+from ..exceptions import UserError
+from .listing import ModelInfo
+from .providers import PROVIDERS
+from .remote import RemoteModel
+
+__all__ = [
+    "Model",
+    "ModelInfo",
+    "ModelRequestContext",
+    "ModelRequestParameters",
+    "ModelSelectionContext",
+    "ModelSettings",
+    "ResponseWriter",
+    "StreamingModel",
+    "ToolDefinition",
+    "infer_model",
+    "list_models",
+]
+
+
+def infer_model(
+    model: Model | str | None, *, base_url: str | None = None, api_key: str | None = None
+) -> Model:
+    """The model named `provider:name`. With none named, `HEADRACE_MODEL` decides, then `local`."""
+    if isinstance(model, Model):
+        return model
+    if model is None:
+        model = os.environ.get("HEADRACE_MODEL", "").strip() or "local"
+    if not isinstance(model, str):
+        raise UserError(f"A model is a name or a Model, not {type(model).__name__}.")
+    prefix, _, name = model.partition(":")
+    prefix, name = prefix.strip().lower(), name.strip()
+    if prefix == "local":
+        from .local import LocalModel
+
+        return LocalModel(name or None)
+    if prefix not in PROVIDERS or not name:
+        problem = "names no model" if prefix in PROVIDERS else "names no known provider"
+        raise UserError(
+            f"{model!r} {problem}. Write provider:name, such as 'ollama:qwen3', "
+            f"with one of these providers: {', '.join(PROVIDERS)}, local."
+        )
+    return RemoteModel(PROVIDERS[prefix], name, base_url, api_key)
+
+
+async def list_models(
+    model: Model | str | None = None, *, base_url: str | None = None, api_key: str | None = None
+) -> list[ModelInfo]:
+    """What the provider of `model` offers. A model with no provider to ask lists itself."""
+    model = infer_model(model, base_url=base_url, api_key=api_key)
+    if isinstance(model, RemoteModel):
+        return await model.list_models()
+    return [ModelInfo(f"{model.system}:{model.model_name}", model.model_name)]

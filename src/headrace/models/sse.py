@@ -1,0 +1,85 @@
+"""Splits a stream of server-sent events into their payloads, however the bytes arrive."""
+
+from __future__ import annotations
+
+import re
+
+import msgspec
+
+from ..exceptions import ModelError
+
+MAX_EVENT_BYTES = 128 << 20
+_is_name = re.compile(rb"event: (?!error).*").fullmatch
+
+
+class EventReader:
+    """Event names are not reported, as every dialect repeats them in the payload."""
+
+    __slots__ = ("_after_cr", "_pending")
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_cr or 13 in chunk:
+            chunk = self._with_plain_line_ends(chunk)
+        if pending := self._pending:
+            searched = len(pending) - 1  # Only what is new is searched, so a huge event takes linear time.
+            pending += chunk
+            if len(pending) > MAX_EVENT_BYTES:
+                raise ModelError(f"one event of the reply is over the limit of {MAX_EVENT_BYTES >> 20} MiB.")
+            if pending.find(b"\n\n", searched) < 0:
+                return []
+            chunk = bytes(pending)
+            pending.clear()
+        events = chunk.split(b"\n\n")
+        pending += events.pop()
+        payloads = []
+        for event in events:
+            head, _, line = event.rpartition(b"\n")
+            if line[:6] == b"data: " and (not head or _is_name(head)):
+                payloads.append(line[6:])
+            else:
+                payloads += _payloads(event)
+        return payloads
+
+    def close(self) -> list[bytes]:
+        """A last event that lacks its blank line. It may be cut short."""
+        return _payloads(bytes(self._pending)) if self._pending else []
+
+    def _with_plain_line_ends(self, chunk: bytes) -> bytes:
+        after_cr, self._after_cr = self._after_cr, chunk.endswith(b"\r") if chunk else self._after_cr
+        if after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _payloads(event: bytes) -> list[bytes]:
+    """Any event at all, and the errors that servers send in place of one."""
+    event = event.removeprefix(b"\xef\xbb\xbf").strip()
+    if event.startswith(b"{"):
+        return [event]
+    data, errors, named_error = [], [], False
+    for line in event.split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            data.append(value)
+        elif field == b"error":
+            errors.append(_as_error(value))
+        elif field == b"event":
+            named_error = value.strip() == b"error"
+    payload = b"\n".join(data).strip()
+    if named_error:
+        return [*errors, _as_error(payload)]
+    return [*errors, payload] if payload else errors
+
+
+def _as_error(report: bytes) -> bytes:
+    """In the shape that every dialect reads as an error."""
+    text = report.decode(errors="replace").strip()
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return msgspec.json.encode({"error": {"message": text}})
+    return msgspec.json.encode(fields if "error" in fields else {"error": fields or {"message": ""}})
