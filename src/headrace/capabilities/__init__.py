@@ -2,6 +2,7 @@
 
 from ..core.capability import AbstractCapability, on_event
 from ..core.tool import ToolCall
+from .compaction import Compaction
 from .hook_types import (
     ErrorInput,
     HookResult,
@@ -14,9 +15,14 @@ from .hook_types import (
 )
 from .hooks import Hooks
 from .process_event_stream import EventStreamHandler, EventStreamProcessor, ProcessEventStream
+from .project_instructions import ProjectInstructions
+from .skills import Skills
+from .subagents import AgentDefinition, Subagents
 
 __all__ = [
     "AbstractCapability",
+    "AgentDefinition",
+    "Compaction",
     "ErrorInput",
     "EventStreamHandler",
     "EventStreamProcessor",
@@ -25,9 +31,12 @@ __all__ = [
     "PostToolUseInput",
     "PreToolUseInput",
     "ProcessEventStream",
+    "ProjectInstructions",
     "SessionEndInput",
     "SessionStartInput",
+    "Skills",
     "StopInput",
+    "Subagents",
     "ToolCall",
     "UserPromptInput",
     "on_event",
