@@ -257,10 +257,8 @@ class ChatParser(Parser[_Chunk]):
         if self._reasoning_field == "reasoning_content" or (self._reasoning_field and not echo):
             echo["reasoning_field"] = self._reasoning_field
         # Encrypted reasoning has nothing to show, so it rides on whichever part there is.
-        for key in filter(writer.has, ("thinking", 0, "text") if echo else ()):
-            earlier = getattr(writer.part(key), "provider_details", None) or {}
-            writer.update(key, provider_details=earlier | self.details(**echo))
-            break
+        if echo and (keys := [key for key in ("thinking", 0, "text") if writer.has(key)]):
+            self.add_details(keys[0], **echo)
 
 
 def _content_part(item: UserContent) -> Json:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -72,6 +72,10 @@ class Parser(ABC, Generic[EventT]):
     def details(self, **fields: Any) -> dict[str, Any]:
         """A part's `provider_details`, marked so that they go back only to where they came from."""
         return {"issuer": self.issuer, **opaque(fields)}
+
+    def add_details(self, key: Hashable, **fields: Any) -> None:
+        earlier = getattr(self.writer.part(key), "provider_details", None) or {}
+        self.writer.update(key, provider_details=earlier | self.details(**fields))
 
     def feed(self, chunk: bytes) -> None:
         self._handle_all(self._reader.feed(chunk))
