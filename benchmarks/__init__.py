@@ -1,0 +1,1 @@
+"""Headrace beside its peers. See README.md in this folder."""

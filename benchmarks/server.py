@@ -1,0 +1,74 @@
+"""The model server: four dialects on loopback, one HTTP chunk an event. It prints its port."""
+
+from __future__ import annotations
+
+import asyncio
+import http.client
+import io
+import random
+from contextlib import closing, suppress
+from functools import lru_cache
+
+from .script import Script
+from .wire import DIALECTS
+
+HEAD = b"""\
+HTTP/1.1 200 OK\r
+Content-Type: text/event-stream; charset=utf-8\r
+Transfer-Encoding: chunked\r
+Connection: keep-alive\r
+Cache-Control: no-cache\r
+X-Request-Id: req_7c1f0e5b9a2d4c68b3e1f0a9d8c7b6a5\r
+X-Ratelimit-Remaining-Requests: 9999\r
+X-Ratelimit-Remaining-Tokens: 29999970\r
+Strict-Transport-Security: max-age=31536000; includeSubDomains; preload\r
+X-Content-Type-Options: nosniff\r
+\r
+"""
+
+
+@lru_cache(maxsize=1024)
+def response(path: str, script: Script, prompt_tokens: int) -> tuple[bytes, list[bytes], bytes]:
+    [(dialect, render)] = [(name, render) for name, (end, render) in DIALECTS.items() if path.endswith(end)]
+    opening, deltas, ending = (
+        [b"%x\r\n%b\r\n" % (len(data), data) for data in map(str.encode, events)]
+        for events in render(script.reply(dialect), prompt_tokens)
+    )
+    return HEAD + b"".join(opening), deltas, b"".join(ending) + b"0\r\n\r\n"
+
+
+async def pace(writer: asyncio.StreamWriter, deltas: list[bytes], rate: int) -> None:
+    clock = asyncio.get_running_loop().time
+    start = clock() + random.random() / rate  # Real streams do not tick together.
+    for sent, delta in enumerate(deltas):
+        await asyncio.sleep(start + sent / rate - clock())
+        writer.write(delta)
+        await writer.drain()
+
+
+async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with closing(writer), suppress(ConnectionError, asyncio.IncompleteReadError):
+        while True:
+            line, _, headers = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")
+            body = await reader.readexactly(
+                int(http.client.parse_headers(io.BytesIO(headers))["content-length"])
+            )
+            script = Script.last_in(body)
+            opening, deltas, ending = response(line.split()[1].decode().split("?")[0], script, len(body) // 4)
+            if not script.rate:
+                writer.write(b"".join([opening, *deltas, ending]))
+                continue
+            writer.write(opening)
+            await pace(writer, deltas, script.rate)
+            if not script.stall:
+                writer.write(ending)
+
+
+async def main() -> None:
+    server = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=1024)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
