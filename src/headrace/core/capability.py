@@ -39,6 +39,8 @@ def on_event(*types: type) -> Callable[[F], F]:
 class AbstractCapability(Generic[DepsT]):
     """Override what you need. In a list of capabilities, earlier is further out."""
 
+    inherited: ClassVar[bool] = False
+    """Whether all of it applies to sub-agents too, and not only `wrap_tool_call` and `offers`."""
     _listeners: ClassVar[dict[str, tuple[type, ...]]] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -124,6 +126,9 @@ class AbstractCapability(Generic[DepsT]):
 
     async def before_stop(self, ctx: RunContext[DepsT], *, output: Any) -> None:
         """The run has its answer. `ctx.enqueue(...)` makes it go on."""
+
+    async def after_run(self, ctx: RunContext[DepsT]) -> None:
+        """The run is over, however it ended: see `ctx.run.outcome` and `ctx.run.error`."""
 
     # The stream.
 

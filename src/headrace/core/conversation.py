@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ..messages import LifecycleEvent, ModelMessage, ModelRequest, UserPromptPart
 from .capability import AnyCapability
+from .effects import DIRECT, Effects
 from .history import mended
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ class Conversation:
         "_state",
         "capabilities",
         "cwd",
+        "effects",
         "id",
         "journal",
         "messages",
@@ -39,6 +41,7 @@ class Conversation:
         self.id = id
         self.cwd = cwd
         self.parent = parent
+        self.effects: Effects = DIRECT
         self.messages = mended(messages)
         self.resumed = bool(self.messages)
         self.capabilities: list[AnyCapability] = []

@@ -163,9 +163,11 @@ class ResponseWriter:
         return self._by_key[key].whole()
 
     def update(self, key: Hashable, **fields: Any) -> None:
-        """Set what does not stream, such as a signature or `provider_details`."""
+        """Set what does not stream, such as a signature, or correct a call's `args`."""
         draft = self._by_key[key]
         draft.part = replace(draft.part, **fields)
+        if "args" in fields:
+            draft.buffer = text_buffer(text_of(draft.part))
 
     def seal(self, key: Hashable) -> None:
         """The provider says that the part is over, so a call's empty arguments are not still to come."""

@@ -134,12 +134,18 @@ class Run:
             self.error = error
         self.cancel()
 
+    async def stop(self) -> None:
+        """Cancel, and wait until `RunEnd` is on the log."""
+        self.cancel()
+        try:
+            await join([self.task])
+        finally:
+            self._conclude(self.task)
+
     async def aclose(self) -> None:
         """The caller leaves. When this returns, nothing that the run started is left."""
-        self.cancel()
         self.log.close()
-        await join([self.task])
-        self._conclude(self.task)
+        await self.stop()
         if self.outcome == "aborted":
             await self.release_connections()
 
@@ -205,28 +211,34 @@ class Run:
         outer_sink, conversation.sink = conversation.sink, self.record
         try:
             try:
-                if self._owns_conversation:
-                    await conversation.open(self.config.capabilities)
-                await self._prepare()
-                self.output = await self._wrapped_steps()
-                await self.chain.finish()
-                await self.checkpoint()
-                self.outcome = "finished"
-            except BaseException as error:
-                await self._give_up(error)
+                await self._work()
+                for capability in using(self.capabilities, "after_run"):
+                    await capability.after_run(self.ctx)
             finally:
-                self._stopping = True
                 conversation.sink = outer_sink or self.log.append
                 if self._owns_conversation:
                     await conversation.close()
         except Exception as error:
             self.error = self.error or error
 
+    async def _work(self) -> None:
+        try:
+            if self._owns_conversation:
+                self.conversation.effects = self.effects
+                await self.conversation.open(self.config.capabilities)
+            await self._prepare()
+            self.output = await self._wrapped_steps()
+            await self.chain.finish()
+            await self.checkpoint()
+            self._stopping, self.outcome = True, "finished"
+        except BaseException as error:
+            await self._give_up(error)
+
     async def _give_up(self, error: BaseException) -> None:
         stopped = isinstance(error, asyncio.CancelledError)
         if not stopped and not self._stopping:
             self.error = error
-        self._stopping = True
+        self._stopping, self.outcome = True, "failed" if self.error else "aborted"
         self.task.uncancel()
         messages = self.conversation.messages
         if messages and isinstance(last := messages[-1], ModelResponse) and last.tool_calls:
@@ -259,10 +271,13 @@ class Run:
             _run=self,
         )
         self.capabilities = capabilities = [await each.for_run(ctx) for each in conversation.capabilities]
-        self.tool_guards = [
-            *(each for each in capabilities if each.overrides("wrap_tool_call") or each.overrides("offers")),
-            *(self.parent.tool_guards if self.parent else ()),
-        ]
+        self.tool_guards = [c for c in capabilities if c.overrides("wrap_tool_call") or c.overrides("offers")]
+        if parent := self.parent:
+            self.tool_guards += parent.tool_guards
+            own = {type(each) for each in capabilities}
+            capabilities[:0] = [
+                each for each in parent.capabilities if each.inherited and type(each) not in own
+            ]
         self.tools = config.all_tools(capabilities)
         self.chain = Chain(self._stages(), self.log, self.fail)
         texts = [

@@ -20,7 +20,6 @@ from .config import RunConfig
 from .context import RunContext
 from .log import Log
 from .run import Run
-from .tasks import join
 
 MAX_DEPTH = 8
 
@@ -60,8 +59,7 @@ async def run_subagent(ctx: RunContext[Any], config: RunConfig, prompt: str, des
             await parent.chain.drained()
             log.release()
     finally:
-        child.cancel()
-        await join([child.task])
+        await child.stop()
         relay(log.unread)
     try:
         return await child.result()

@@ -6,10 +6,11 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
+from .. import capabilities as built_in
 from ..capabilities.permissions import Permissions
 from ..core.capability import AnyCapability, Instructions
 from ..core.config import RunConfig
@@ -18,9 +19,8 @@ from ..core.output import Output
 from ..core.tool import Tool
 from ..core.usage import UsageLimits
 from ..exceptions import UserError
+from ..models import infer_model
 from .options import AgentOptions
-
-T = TypeVar("T")
 
 SYSTEM_PROMPT = """\
 You are a capable assistant with tools for working in the user's project, which is in {cwd}.
@@ -29,10 +29,10 @@ and check your changes. If a call is denied, do not try to get round that: say w
 """
 
 
-def listed(value: T | Sequence[T] | None) -> list[T]:
+def listed(value: object) -> list[Any]:
     if value is None:
         return []
-    return list(value) if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def model_of(options: AgentOptions) -> Model | str:
@@ -80,8 +80,6 @@ def _model_resolver(options: AgentOptions) -> Callable[[Model | str], Model]:
     def resolve(model: Model | str) -> Model:
         if isinstance(model, Model):
             return model
-        from ..models import infer_model
-
         if isinstance(model, str) and model.partition(":")[0] == provider:
             return infer_model(model, base_url=options.base_url, api_key=options.api_key)
         return infer_model(model)
@@ -131,8 +129,6 @@ def _checked(capabilities: Sequence[AnyCapability] | None) -> list[AnyCapability
 
 
 def _implied_capabilities(options: AgentOptions, batteries: bool) -> list[AnyCapability]:
-    from .. import capabilities as built_in
-
     implied: list[AnyCapability] = []
     if batteries:
         implied.append(built_in.ProjectInstructions())

@@ -88,7 +88,7 @@ class AgentOptions:
     # The stored session behind `query()` and `Client`.
     include_partial_messages: bool = False
     store: Store | str | os.PathLike[str] | None = None
-    """A store, `"memory"`, a SQLite file or a `redis://` URL. By default, SQLite in the user's data folder."""
+    """A store, `"memory"`, a SQLite file or a `redis://` URL. The default is in the user's data folder."""
     session_id: str | None = None
     """The id for a new session."""
     resume: str | None = None

@@ -22,6 +22,7 @@ class RequestUsage(Record, frozen=True):
         """US dollars by the `genai-prices` table, or None if it does not list the model."""
         if not model or not provider:
             return None
+        provider = provider.removesuffix("-chat").removesuffix("-responses")
         import genai_prices  # Slower to import than all of Headrace, so only when someone asks.
 
         usage = genai_prices.Usage(

@@ -1,6 +1,15 @@
 """Models for tests: they need no network, no key and no download."""
 
 from .function_model import AgentInfo, DeltaThinkingPart, DeltaToolCall, DeltaToolCalls, FunctionModel
+from .store_conformance import StoreConformance
 from .test_model import TestModel
 
-__all__ = ["AgentInfo", "DeltaThinkingPart", "DeltaToolCall", "DeltaToolCalls", "FunctionModel", "TestModel"]
+__all__ = [
+    "AgentInfo",
+    "DeltaThinkingPart",
+    "DeltaToolCall",
+    "DeltaToolCalls",
+    "FunctionModel",
+    "StoreConformance",
+    "TestModel",
+]

@@ -117,7 +117,7 @@ def _info(settings: ModelSettings | None, parameters: ModelRequestParameters) ->
 
 
 def _write(writer: ResponseWriter, index: int, delta: Any, unnamed: dict[int, str]) -> None:
-    key = (type(delta), index)
+    key = (type(delta).__name__, index)
     if isinstance(delta, DeltaThinkingPart):
         if writer.has(key):
             writer.thinking(delta.content or "", key)

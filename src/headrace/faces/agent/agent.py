@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeGuard, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeGuard, Unpack, cast, overload
 
 from msgspec.structs import replace
 from typing_extensions import TypeVar
@@ -138,11 +138,13 @@ class Agent(Generic[DepsT, OutputT]):
             await steps.read_to_pause()
             yield steps
 
-    def realtime(self, model: Any = None, **options: Unpack[RunOptions]) -> Realtime:  # type: ignore[misc]
+    def realtime(self, model: Any = None, **options: Any) -> Realtime:
         """This agent on a voice model. Open it with `async with ....session() as session`."""
         from ...realtime import Realtime
 
-        return Realtime(self.config_for(options), model, options.get("message_history") or ())
+        return Realtime(
+            self.config_for(cast(RunOptions, options)), model, options.get("message_history") or ()
+        )
 
     def _new_run(
         self, prompt: Prompt, options: RunOptions, log: Log[Any] | None = None, streaming: Streaming = "off"

@@ -171,7 +171,9 @@ class AgentStream(RunView, Generic[OutputT]):
         return Snapshots(self._run.config.output)
 
     async def _groups(self, feed: Feed, debounce_by: float | None) -> AsyncIterator[list[str | Restart]]:
-        unread = [feed.start, feed.whole.getvalue()] if feed.unread is None else feed.unread
+        unread: list[str | Restart] = (
+            [feed.start, feed.whole.getvalue()] if feed.unread is None else feed.unread
+        )
         self._shown.unread = self._raw.unread = None
         feed.unread = unread
         more = True

@@ -1,0 +1,338 @@
+"""Translates a session's log into the messages of `query()`."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from typing import Any
+from uuid import uuid4
+
+import msgspec
+from msgspec.structs import replace
+
+from ... import messages as m
+from ...core.response_writer import text_of
+from ...core.usage import RunUsage
+from ...exceptions import OutputRetriesExceeded, UsageLimitExceeded
+from ...messages.record import to_plain, well_formed
+from ..session.engine import Engine, Ticket
+from ..view import PartCut, Passage, Speaker
+from .messages import (
+    AssistantMessage,
+    ContentBlock,
+    InitSystemMessage,
+    Message,
+    ResultMessage,
+    StreamEvent,
+    SystemMessage,
+    TaskNotificationMessage,
+    TaskProgressMessage,
+    TaskStartedMessage,
+    TextBlock,
+    ThinkingBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+    UserMessage,
+)
+
+STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "content_filter": "refusal",
+    "tool_call": "tool_use",
+}
+LIMIT_SUBTYPES = {"request_limit": "error_max_turns", "cost_limit": "error_max_budget_usd"}
+SYSTEM_CLASSES = {
+    "init": InitSystemMessage,
+    "task_started": TaskStartedMessage,
+    "task_progress": TaskProgressMessage,
+    "task_notification": TaskNotificationMessage,
+}
+
+
+class Response(msgspec.Struct):
+    """What one agent has shown of its current response."""
+
+    id: str = ""
+    model: str = ""
+    end: m.ModelCallEnd | None = None
+    streaming: set[int] = set()
+    held: list[AssistantMessage] = []
+    """The latest block waits to learn whether it is the last, which is only sent once it is stored."""
+    cut: list[AssistantMessage] = []
+    texts: list[str] = []
+    shown: bool = False
+
+
+class Translator:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._session_id = engine.session_id
+        self._partial = engine.options.include_partial_messages
+        self._structured = not engine.config.output.allows_text
+        self._id_prefix, self._counter = str(uuid4())[:24], itertools.count()
+        self._out: list[Message] = []
+        self._tasks: dict[str, str] = {}
+        self._compaction: dict[str, Any] = {}
+        self._begin_prompt()
+
+    def _begin_prompt(self) -> None:
+        self._responses: dict[Speaker, Response] = {}
+        self._denials: list[dict[str, Any]] = []
+        self._api_seconds = 0.0
+
+    def _uuid(self) -> str:
+        return f"{self._id_prefix}{next(self._counter):012d}"
+
+    def init(self) -> SystemMessage:
+        engine = self._engine
+        capabilities = engine.conversation.capabilities
+        return system_message(
+            "init",
+            self._session_id,
+            self._uuid(),
+            cwd=str(engine.config.cwd),
+            model=engine.config.model_name,
+            tools=engine.tool_names(),
+            mcp_servers=[status for each in capabilities for status in getattr(each, "statuses", ())],
+            skills=[skill.name for each in capabilities for skill in each.get_skills()],
+            permissionMode=engine.options.permission_mode or "default",
+        )
+
+    def translate(self, passages: list[Passage]) -> list[Message]:
+        """The messages for these passages, then the result of each prompt that they settled."""
+        out: list[Message] = []
+        self._out = out
+        for speaker, events in passages:
+            response = self._responses.get(speaker) or self._responses.setdefault(speaker, Response())
+            for event in events:
+                if type(event) is not m.PartDeltaEvent:
+                    self._translate(event, speaker, response)
+                elif event.index in response.streaming:
+                    self._stream_delta(event.index, event.delta, speaker)
+        if settled := self._engine.settled:
+            out += [self._result(ticket) for ticket in settled]
+            settled.clear()
+        return out
+
+    def _stream(self, event: dict[str, Any], speaker: Speaker) -> None:
+        self._out.append(
+            StreamEvent(self._uuid(), self._session_id, event, speaker.parent_tool_use_id, speaker.agent_id)
+        )
+
+    def _stream_delta(self, index: int, delta: m.ModelResponsePartDelta, speaker: Speaker) -> None:
+        if type(delta) is m.TextPartDelta:
+            change = {"type": "text_delta", "text": delta.content_delta}
+        elif type(delta) is m.ThinkingPartDelta and delta.content_delta:
+            change = {"type": "thinking_delta", "thinking": delta.content_delta}
+        else:
+            return
+        self._stream({"type": "content_block_delta", "index": index, "delta": change}, speaker)
+
+    def _system(self, subtype: str, speaker: Speaker, **fields: Any) -> None:
+        if speaker.agent_id:
+            fields |= {"agent_id": speaker.agent_id, "parent_tool_use_id": speaker.parent_tool_use_id}
+        self._out.append(system_message(subtype, self._session_id, self._uuid(), **fields))
+
+    def _is_the_value(self, part: m.ModelResponsePart, speaker: Speaker) -> bool:
+        """A structured answer can come as text, and it appears only in the result."""
+        hidden = self._structured and not speaker.agent_id and isinstance(part, m.TextPart)
+        return hidden and text_of(part).lstrip()[:1] in "{[`"
+
+    def _start_block(
+        self, index: int, part: m.ModelResponsePart, speaker: Speaker, response: Response
+    ) -> None:
+        self._release(response)
+        if (
+            not self._partial
+            or not isinstance(part, m.TextPart | m.ThinkingPart)
+            or self._is_the_value(part, speaker)
+        ):
+            return
+        response.streaming.add(index)
+        response.shown = True
+        block = {"type": part.part_kind, part.part_kind: ""}
+        self._stream({"type": "content_block_start", "index": index, "content_block": block}, speaker)
+        if part.content:
+            kind = m.TextPartDelta if isinstance(part, m.TextPart) else m.ThinkingPartDelta
+            self._stream_delta(index, kind(part.content), speaker)
+
+    def _end_block(self, event: m.PartEndEvent | PartCut, speaker: Speaker, response: Response) -> None:
+        part = event.part
+        if event.index in response.streaming:
+            response.streaming.remove(event.index)
+            self._stream({"type": "content_block_stop", "index": event.index}, speaker)
+        block: ContentBlock
+        if isinstance(part, m.ThinkingPart):
+            block = ThinkingBlock(part.content, part.signature or "")
+        elif isinstance(part, m.TextPart) and not self._is_the_value(part, speaker):
+            block = TextBlock(part.content)
+            response.texts.append(part.content)
+        else:
+            return
+        (response.cut if type(event) is PartCut else response.held).append(
+            self._message(block, speaker, response)
+        )
+
+    def _message(self, block: ContentBlock, speaker: Speaker, response: Response) -> AssistantMessage:
+        return AssistantMessage(
+            [block],
+            response.model,
+            response.id,
+            speaker.parent_tool_use_id,
+            session_id=self._session_id,
+            uuid=self._uuid(),
+            agent_id=speaker.agent_id,
+        )
+
+    def _release(self, response: Response, *, last: bool = False) -> None:
+        if held := response.held:
+            if last and (end := response.end):
+                reason = STOP_REASONS.get(end.finish_reason or "")
+                held[-1] = replace(held[-1], usage=usage_fields(end.usage), stop_reason=reason)
+            self._out += held
+            response.held, response.shown = [], True
+
+    def _tool_result(self, result: m.ToolReturnPart, speaker: Speaker) -> None:
+        block = ToolResultBlock(
+            result.tool_call_id, well_formed(result.model_response_str()), result.outcome != "success"
+        )
+        self._out.append(
+            UserMessage(
+                [block],
+                self._uuid(),
+                speaker.parent_tool_use_id,
+                result.content,
+                self._session_id,
+                speaker.agent_id,
+            )
+        )
+        if result.outcome == "denied":
+            call = speaker.calls.get(result.tool_call_id)
+            denial = {"tool_name": result.tool_name, "tool_use_id": result.tool_call_id}
+            self._denials.append(denial | {"tool_input": call.args_as_dict() if call else {}})
+
+    def _translate(self, event: m.LogEvent, speaker: Speaker, response: Response) -> None:
+        mask = self._engine.mask
+        match event:
+            case m.PartStartEvent(index, part):
+                self._start_block(index, part, speaker, response)
+            case m.PartEndEvent() | PartCut():
+                self._end_block(event, speaker, response)
+            case m.FunctionToolCallEvent(call):
+                block = ToolUseBlock(call.tool_call_id, call.tool_name, call.args_as_dict())
+                response.held.append(self._message(block, speaker, response))
+            case m.FunctionToolResultEvent(result):
+                self._release(response)
+                self._tool_result(result, speaker)
+            case m.TurnStart():
+                response.id, response.texts, response.shown, response.end = self._uuid(), [], False, None
+            case m.ModelCallStart(_, model):
+                response.model = model
+            case m.ModelCallEnd():
+                response.end = event
+                self._api_seconds += event.duration
+            case m.ToolsStart() | m.TurnEnd():
+                self._release(response, last=True)
+            case m.RunEnd(outcome):
+                self._release(response)
+                if outcome == "aborted":  # A stop keeps the partial reply, but a failure gives no answer.
+                    self._out += [replace(message, stop_reason="interrupted") for message in response.cut]
+            case m.Retracted(reason):
+                if response.shown:
+                    self._system("retracted", speaker, message_id=response.id, reason=mask(reason))
+                response.id, response.shown = self._uuid(), False
+                response.held, response.cut, response.texts = [], [], []
+            case m.ModelCallRetry(model, attempt, max_retries, delay, error, status):
+                retry = {
+                    "attempt": attempt,
+                    "max_retries": max_retries,
+                    "retry_delay_ms": round(delay * 1000),
+                }
+                self._system(
+                    "api_retry", speaker, **retry, error_status=status, error=mask(error), model=model
+                )
+            case m.CompactionStartEvent(reason, tokens_before=tokens):
+                self._compaction = {"trigger": "auto", "reason": reason, "pre_tokens": tokens}
+                self._system("status", speaker, status="compacting")
+            case m.CompactionEndEvent(error=None):
+                self._system("compact_boundary", speaker, compact_metadata=self._compaction)
+            case m.CompactionEndEvent(error=problem):
+                self._system("status", speaker, status=None, error=problem)
+            case m.TaskChanged():
+                self._task_changed(event, speaker)
+            case m.ToolProgressEvent(call_id, message):
+                self._system(
+                    "task_progress", speaker, task_id=call_id, tool_use_id=call_id, description=message
+                )
+            case m.CustomEvent():
+                payload = to_plain(event.to_payload())
+                self._system(
+                    "custom", speaker, name=event.name, payload=payload, tool_use_id=event.tool_call_id
+                )
+
+    def _task_changed(self, task: m.TaskChanged, speaker: Speaker) -> None:
+        running = task.status == "running"
+        self._tasks[task.task_id] = description = self._engine.mask(task.description)
+        if not running:
+            del self._tasks[task.task_id]
+        fields = {"task_id": task.task_id, "tool_use_id": task.tool_call_id, "description": description}
+        self._system(
+            "task_started" if running else "task_notification", speaker, **fields, status=task.status
+        )
+        self._system("status", speaker, status=None, background_tasks=list(self._tasks))
+
+    def _result(self, ticket: Ticket) -> ResultMessage:
+        run, error = ticket.run, ticket.error
+        main = next(
+            (each for speaker, each in self._responses.items() if not speaker.agent_id and each.id),
+            Response(),
+        )
+        usage = run.usage if run else RunUsage()
+        result = ResultMessage(
+            "success",
+            duration_ms=round((time.monotonic() - ticket.submitted) * 1000),
+            duration_api_ms=round(self._api_seconds * 1000),
+            is_error=ticket.outcome != "finished",
+            num_turns=run.ctx.run_step if run and hasattr(run, "ctx") else 0,
+            session_id=self._session_id,
+            total_cost_usd=usage.cost,
+            usage=usage_fields(usage),
+            permission_denials=self._denials,
+            uuid=self._uuid(),
+        )
+        if run and not result.is_error:
+            result.stop_reason = STOP_REASONS.get((main.end and main.end.finish_reason) or "stop")
+            if self._structured or not isinstance(run.output, str):
+                result.structured_output = run.output
+            else:
+                # What a validator or a capability made of the text never went through the chain.
+                changed = (raw := run.last_response()) and raw.text != run.output
+                result.result = self._engine.mask(run.output) if changed else "".join(main.texts)
+        else:
+            result.subtype, result.stop_reason = _error_subtype(error), None if error else "interrupted"
+            result.errors = [self._engine.describe(error).message if error else "The run was interrupted."]
+        self._begin_prompt()
+        return result
+
+
+def _error_subtype(error: BaseException | None) -> str:
+    if isinstance(error, OutputRetriesExceeded):
+        return "error_max_structured_output_retries"
+    limit = error.limit if isinstance(error, UsageLimitExceeded) else ""
+    return LIMIT_SUBTYPES.get(limit, "error_during_execution")
+
+
+def usage_fields(usage: m.RequestUsage | RunUsage) -> dict[str, int]:
+    return {
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "cache_read_input_tokens": usage.cache_read_tokens,
+        "cache_creation_input_tokens": usage.cache_write_tokens,
+        "reasoning_tokens": usage.reasoning_tokens,
+    }
+
+
+def system_message(subtype: str, session_id: str, uuid: str, /, **fields: Any) -> SystemMessage:
+    line = {"type": "system", "subtype": subtype, **fields, "uuid": uuid, "session_id": session_id}
+    return SYSTEM_CLASSES.get(subtype, SystemMessage)(subtype, line)

@@ -1,0 +1,52 @@
+"""A prompt's attachments, as content for the model."""
+
+from __future__ import annotations
+
+import base64
+import mimetypes
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ...exceptions import UserError
+from ...messages import BinaryContent, DocumentUrl, ImageUrl, UserContent
+
+Attachment: TypeAlias = Mapping[str, Any] | BinaryContent | ImageUrl | DocumentUrl
+
+MAX_BYTES = 32 * 2**20
+
+
+def load(attachment: Attachment, cwd: Path) -> UserContent:
+    match attachment:
+        case BinaryContent() | ImageUrl() | DocumentUrl():
+            return attachment
+        case {"type": "directory", "path": path}:
+            return f"The folder {cwd / path} is attached."
+        case {"type": "file", "path": path}:
+            return _read(cwd / path)
+        case {"type": "blob", "data": str(data), "mimeType": str(media_type)}:
+            try:
+                return _content("attachment", base64.b64decode(data), media_type)
+            except ValueError as error:
+                raise UserError(f"A blob attachment's data must be base64: {error}") from None
+    raise UserError(
+        'An attachment is {"type": "file" or "directory", "path"} or {"type": "blob", "data", "mimeType"}'
+    )
+
+
+def _read(path: Path) -> UserContent:
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            raise UserError(f"Cannot attach {path}: it must be a file of at most {MAX_BYTES // 2**20} MiB")
+        return _content(str(path), path.read_bytes(), mimetypes.guess_type(path)[0] or "")
+    except OSError as error:
+        raise UserError(f"Cannot attach {path}: {error.strerror}") from None
+
+
+def _content(name: str, data: bytes, media_type: str) -> UserContent:
+    if media_type == "application/pdf" or (media_type.startswith("image/") and "svg" not in media_type):
+        return BinaryContent(data, media_type)
+    try:
+        return f"Attached, {name}:\n\n" + data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise UserError(f"Cannot attach {name}: it is not an image, a PDF or UTF-8 text") from None

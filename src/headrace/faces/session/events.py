@@ -1,0 +1,215 @@
+"""`SessionEvent`, its types, and its two JSON spellings."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, timedelta
+from enum import Enum
+from typing import Any, Literal, TypeAlias
+from uuid import UUID
+
+import msgspec
+
+from ...messages.record import Record
+from . import payloads
+
+Phase: TypeAlias = Literal[
+    "setup", "user_turn", "assistant_turn", "streaming", "completion", "idle", "shutdown"
+]
+
+EPHEMERAL = True
+
+
+class SessionEventType(Enum):
+    """The value is the name on the wire. The payload's class is that name in PascalCase, plus `Data`."""
+
+    _value_: str
+    phase: Phase | None
+    ephemeral: bool
+    """Left out of `get_events()`."""
+
+    def __new__(cls, value: str, phase: Phase | None = None, ephemeral: bool = False) -> SessionEventType:
+        member = object.__new__(cls)
+        member._value_, member.phase, member.ephemeral = value, phase, ephemeral
+        return member
+
+    SESSION_START = "session.start", "setup"
+    SESSION_RESUME = "session.resume", "setup"
+    PENDING_MESSAGES_MODIFIED = "pending_messages.modified", "setup", EPHEMERAL
+    SESSION_SKILLS_LOADED = "session.skills_loaded", "setup", EPHEMERAL
+    SYSTEM_MESSAGE = "system.message", "setup"
+    SESSION_TOOLS_UPDATED = "session.tools_updated", "setup", EPHEMERAL
+    SESSION_MODEL_CHANGE = "session.model_change", "setup"
+
+    USER_MESSAGE = "user.message", "user_turn"
+    SESSION_TITLE_CHANGED = "session.title_changed", "user_turn", EPHEMERAL
+
+    ASSISTANT_TURN_START = "assistant.turn_start", "assistant_turn"
+    SESSION_USAGE_INFO = "session.usage_info", "assistant_turn", EPHEMERAL
+    MODEL_CALL_START = "model.call_start", "assistant_turn"
+    MODEL_CALL_RETRY = "model.call_retry", "assistant_turn"
+    SESSION_COMPACTION_START = "session.compaction_start", "assistant_turn"
+    SESSION_COMPACTION_COMPLETE = "session.compaction_complete", "assistant_turn"
+
+    ASSISTANT_STREAMING_DELTA = "assistant.streaming_delta", "streaming", EPHEMERAL
+    ASSISTANT_REASONING_DELTA = "assistant.reasoning_delta", "streaming", EPHEMERAL
+    ASSISTANT_MESSAGE_START = "assistant.message_start", "streaming", EPHEMERAL
+    ASSISTANT_MESSAGE_DELTA = "assistant.message_delta", "streaming", EPHEMERAL
+    ASSISTANT_TOOL_CALL_DELTA = "assistant.tool_call_delta", "streaming", EPHEMERAL
+
+    ASSISTANT_USAGE = "assistant.usage", "completion", EPHEMERAL
+    ASSISTANT_MESSAGE = "assistant.message", "completion"
+    ASSISTANT_MESSAGE_RETRACTED = "assistant.message_retracted", "completion"
+    ASSISTANT_REASONING = "assistant.reasoning", "completion"
+    PERMISSION_REQUESTED = "permission.requested", "completion"
+    PERMISSION_COMPLETED = "permission.completed", "completion"
+    TOOL_EXECUTION_START = "tool.execution_start", "completion"
+    TOOL_EXECUTION_PARTIAL_RESULT = "tool.execution_partial_result", "completion", EPHEMERAL
+    TOOL_EXECUTION_PROGRESS = "tool.execution_progress", "completion", EPHEMERAL
+    TOOL_EXECUTION_COMPLETE = "tool.execution_complete", "completion"
+    SKILL_INVOKED = "skill.invoked", "completion"
+    SUBAGENT_STARTED = "subagent.started", "completion"
+    SUBAGENT_COMPLETED = "subagent.completed", "completion"
+    SUBAGENT_FAILED = "subagent.failed", "completion"
+    ASSISTANT_TURN_END = "assistant.turn_end", "completion"
+
+    SESSION_ERROR = "session.error", "idle"
+    ABORT = "abort", "idle"
+    SESSION_USAGE_CHECKPOINT = "session.usage_checkpoint", "idle"
+    ASSISTANT_IDLE = "assistant.idle", "idle", EPHEMERAL
+    SESSION_IDLE = "session.idle", "idle", EPHEMERAL
+
+    SESSION_SHUTDOWN = "session.shutdown", "shutdown"
+    SESSION_BACKGROUND_TASKS_CHANGED = "session.background_tasks_changed", "shutdown", EPHEMERAL
+
+    # These can come in any phase.
+    HOOK_START = "hook.start"
+    HOOK_END = "hook.end"
+    SESSION_CUSTOM = "session.custom"
+    UNKNOWN = "unknown"
+
+    @classmethod
+    def _missing_(cls, value: object) -> SessionEventType:
+        return cls.UNKNOWN
+
+
+PAYLOAD_OF: dict[SessionEventType, type[Record]] = {
+    kind: getattr(payloads, kind.name.title().replace("_", "") + "Data")
+    for kind in SessionEventType
+    if kind is not SessionEventType.UNKNOWN
+}
+TYPE_OF = {payload: kind for kind, payload in PAYLOAD_OF.items()}
+
+_DURATIONS = {"duration", "time_to_first_token", "delay", "total_api_duration"}
+_USERS_OWN = {"arguments", "payload"}
+
+
+class SessionEvent(Record, frozen=True, gc=False):
+    """`id`, `parent_id` and `timestamp` are built when read, since most deltas are never asked for them."""
+
+    type: SessionEventType
+    data: Any
+    """An instance of the type's payload class, which `match event.data` narrows."""
+    cursor: int
+    """Its place in the session. It only grows, and is never used twice."""
+    time: float
+    number: int
+    parent_number: int | None
+    agent_id: str | None = None
+    parent_tool_use_id: str | None = None
+    raw_type: str | None = None
+    """The name of a type that reads as `UNKNOWN`."""
+
+    @property
+    def id(self) -> UUID:
+        return UUID(int=self.number)
+
+    @property
+    def parent_id(self) -> UUID | None:
+        """The event before this one."""
+        return None if self.parent_number is None else UUID(int=self.parent_number)
+
+    @property
+    def timestamp(self) -> datetime:
+        return datetime.fromtimestamp(self.time, UTC)
+
+    @property
+    def ephemeral(self) -> bool:
+        return self.type.ephemeral
+
+    def __repr__(self) -> str:
+        agent = f", agent_id={self.agent_id!r}" if self.agent_id else ""
+        return f"SessionEvent({self.cursor}, {self.raw_type or self.type.value}, {self.data!r}{agent})"
+
+    def to_json(self) -> bytes:
+        """With snake_case keys, as the server sends it. Durations are milliseconds."""
+        return msgspec.json.encode(self._spelled(str))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same with camelCase keys."""
+        return self._spelled(_camel_case)
+
+    def _spelled(self, spell: Callable[[str], str]) -> dict[str, Any]:
+        parent = self.parent_id
+        return {
+            "id": str(self.id),
+            "type": self.raw_type or self.type.value,
+            "cursor": self.cursor,
+            "timestamp": self.timestamp.isoformat(),
+            spell("parent_id"): parent and str(parent),
+            spell("agent_id"): self.agent_id,
+            spell("parent_tool_use_id"): self.parent_tool_use_id,
+            "ephemeral": self.ephemeral,
+            "data": self.data.raw if self.raw_type else _plain(self.data, spell),
+        }
+
+    @classmethod
+    def from_dict(cls, source: Mapping[str, Any]) -> SessionEvent:
+        """Reads either spelling."""
+        fields = {_snake_case(key): value for key, value in source.items()}
+        kind = SessionEventType(fields["type"])
+        payload = PAYLOAD_OF.get(kind)
+        data, parent = fields.get("data"), fields.get("parent_id")
+        return cls(
+            kind,
+            msgspec.convert(_typed(data), payload) if payload else payloads.RawSessionEventData(data),
+            fields.get("cursor", 0),
+            datetime.fromisoformat(fields["timestamp"]).timestamp(),
+            UUID(fields["id"]).int,
+            UUID(parent).int if parent else None,
+            fields.get("agent_id"),
+            fields.get("parent_tool_use_id"),
+            None if payload else fields["type"],
+        )
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_(.)", lambda match: match[1].upper(), name)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"[A-Z]", lambda match: "_" + match[0].lower(), name)
+
+
+def _plain(value: Any, spell: Callable[[str], str]) -> Any:
+    if type(value) is str:
+        return value
+    if isinstance(value, Record):
+        names = value.__struct_fields__ + (("cost",) if type(value) is payloads.AssistantUsageData else ())
+        return {spell(name): _plain(getattr(value, name), spell) for name in names}
+    if isinstance(value, list):
+        return [_plain(item, spell) for item in value]
+    if isinstance(value, timedelta):
+        return value / timedelta(milliseconds=1)
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+def _typed(value: Any, key: str = "") -> Any:
+    if key in _USERS_OWN or value is None:
+        return value
+    if key in _DURATIONS:
+        return timedelta(milliseconds=value)
+    if isinstance(value, dict):
+        return {(name := _snake_case(key)): _typed(item, name) for key, item in value.items()}
+    return [_typed(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,159 @@
+"""A session's log while it is open: gives events their cursors, stores them, and serves viewers."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from msgspec.structs import replace
+
+from ...core.store import SessionInfo, Store
+from ...core.tasks import Signal, join
+from ...exceptions import StoreError
+from ...messages.record import Record
+from ..view import Speaker
+from .events import TYPE_OF, SessionEvent, SessionEventType
+from .stored import HistoryRecord, id_base, read_page, to_entries
+
+MAX_UNSAVED = 8192
+# A crash can lose deltas that a viewer has seen. Cursors then jump over more than can be unsaved.
+CRASH_GAP = 1_000_000
+TAIL = 128
+
+# Ephemeral for `get_events()`, but recovery and viewers on other servers depend on them.
+_URGENT = (SessionEventType.ASSISTANT_IDLE, SessionEventType.SESSION_IDLE)
+
+
+class Recorder:
+    """Call `add`, then `save` if it is `due`, then `publish`. Its owner holds the session's claim."""
+
+    def __init__(self, store: Store, info: SessionInfo) -> None:
+        self.store = store
+        self.info = replace(info, closed=False)
+        self.cursor = info.cursor if info.closed else info.cursor + CRASH_GAP
+        self.opened_at = info.cursor
+        self.due = False
+        """Something must be stored before it is shown."""
+        self.failure: StoreError | None = None
+        self._base = id_base(info)
+        self._last_number = self._base + info.cursor if info.cursor else None
+        self._fresh: list[SessionEvent] = []
+        self._unsaved: list[SessionEvent] = []
+        self._history: list[HistoryRecord] = []
+        self._writing: asyncio.Task[None] | None = None
+        self._tail: list[SessionEvent] | None = None  # Kept only once there has been a viewer.
+        self._published_cursor = self.cursor
+        self._published = Signal()
+        self._ended = False
+
+    def add(self, data: Record, speaker: Speaker | None = None) -> SessionEvent:
+        kind = TYPE_OF[type(data)]
+        self.cursor = cursor = self.cursor + 1
+        parent, self._last_number = self._last_number, self._base + cursor
+        event = SessionEvent(kind, data, cursor, time.time(), self._last_number, parent)
+        if speaker and speaker.agent_id:
+            event = replace(event, agent_id=speaker.agent_id, parent_tool_use_id=speaker.parent_tool_use_id)
+        self._fresh.append(event)
+        self._unsaved.append(event)
+        if not kind.ephemeral or kind in _URGENT or len(self._unsaved) > MAX_UNSAVED:
+            self.due = True
+        return event
+
+    def remember(self, record: HistoryRecord) -> None:
+        self._history.append(record)
+
+    def update(self, **fields: Any) -> None:
+        self.info = replace(self.info, **fields)
+
+    def next_id(self) -> str:
+        """The id that the next event will have. It also serves to name the message that it begins."""
+        return str(UUID(int=self._base + self.cursor + 1))
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved or self._history)
+
+    async def save(self) -> None:
+        """Store everything so far. After one failure nothing more is written, so there is never a hole."""
+        if self._writing:
+            await asyncio.shield(self._writing)
+        if self.has_unsaved and not self.failure:
+            self._writing = self._writing or asyncio.create_task(self._write())
+        if self._writing:
+            await asyncio.shield(self._writing)
+        if self.failure:
+            raise self.failure
+        self.due = self.due and self.has_unsaved
+
+    async def _write(self) -> None:
+        events, history, self._unsaved, self._history = self._unsaved, self._history, [], []
+        self.due = False
+        self.update(cursor=self.cursor, modified=time.time())
+        try:
+            records = [msgspec.json.encode(record) for record in history]
+            await self.store.append(self.info, to_entries(events, self._base), records)
+        except Exception as error:
+            self.failure = error if isinstance(error, StoreError) else StoreError(f"Cannot store: {error!r}")
+        finally:
+            self._writing = None
+
+    @property
+    def settled(self) -> bool:
+        """Whether all that is fresh may be shown."""
+        return not (self.due or self._writing or self.failure)
+
+    def publish(self) -> list[SessionEvent]:
+        """Show viewers what was added since the last call, and return it."""
+        events, self._fresh = self._fresh, []
+        self._published_cursor = self.cursor
+        if self._tail is not None and events:
+            if len(self._tail) > 2 * TAIL:
+                del self._tail[:-TAIL]
+            self._tail += events
+            self._published.wake()
+        return events
+
+    def discard(self) -> None:
+        """What could not be stored is not shown either."""
+        self._fresh, self._unsaved, self._history = [], [], []
+        self._published_cursor = self.cursor
+        if self._tail:
+            self._tail = []
+
+    async def close(self) -> None:
+        await join([self._writing] if self._writing else [])
+        with suppress(
+            StoreError
+        ):  # Everything is stored or reported by now, and a claim dies with its holder.
+            await self.store.release(self.info.session_id)
+
+    def end_viewing(self) -> None:
+        self._ended = True
+        self._published.wake()
+
+    async def read(self, after: int) -> list[SessionEvent]:
+        """The next events above the cursor, when there are any; none once the session has closed.
+
+        A viewer that keeps up reads from memory and one that lags from the store, so neither holds it back.
+        """
+        if self._tail is None:
+            self._tail = []
+        while True:
+            before_tail = self._tail[0].cursor - 1 if self._tail else self._published_cursor
+            if after < before_tail:
+                async with self.store:
+                    with suppress(StoreError):  # The driver reports it, as an event.
+                        await self.save()
+                    if events := await read_page(self.store, self.info, after):
+                        return events
+                after = before_tail
+            elif events := self._tail[after - before_tail :]:
+                return events
+            elif self._ended:
+                return []
+            else:
+                await self._published.wait()

@@ -1,0 +1,158 @@
+"""The stored form of a session, version 1. docs/sessions.md describes it."""
+
+from __future__ import annotations
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec.structs import astuple, replace
+
+from ...core.store import Entry, SessionInfo, Store
+from ...exceptions import StoreError
+from ...messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPart
+from ...messages.record import Record
+from .events import PAYLOAD_OF, SessionEvent, SessionEventType
+from .payloads import (
+    AssistantMessageDeltaData,
+    AssistantReasoningDeltaData,
+    AssistantStreamingDeltaData,
+    AssistantToolCallDeltaData,
+    RawSessionEventData,
+    ToolExecutionPartialResultData,
+)
+
+PAGE = 256
+DELTAS = frozenset(
+    [
+        AssistantMessageDeltaData,
+        AssistantReasoningDeltaData,
+        AssistantToolCallDeltaData,
+        ToolExecutionPartialResultData,
+    ]
+)
+
+
+class Queued(Record, frozen=True, tag_field="kind", tag="queued"):
+    """A prompt was accepted. It is pending until the history holds it, or until it is `Settled`."""
+
+    prompt: UserPromptPart
+    carried: bool = False
+    """A crash gave it its outcome, and it goes to the model with the next prompt."""
+
+
+class Settled(Record, frozen=True, tag_field="kind", tag="settled"):
+    ids: list[str]
+
+
+HistoryRecord: TypeAlias = ModelRequest | ModelResponse | Queued | Settled
+
+
+class _Row(msgspec.Struct, omit_defaults=True):
+    type: str
+    time: float
+    parent: int
+    data: Any
+    agent: tuple[str, str | None] | None = None
+    # For a run of deltas: the text of each, and how far its cursor is from the first one's.
+    chunks: list[str] = []
+    offsets: list[int] = []
+
+
+_decode_row = msgspec.json.Decoder(_Row).decode
+_decode_record = msgspec.json.Decoder(HistoryRecord).decode
+
+
+def id_base(info: SessionInfo) -> int:
+    """An event's id is this plus its cursor, so it need not be drawn or stored."""
+    digest = hashlib.sha256(f"{info.session_id} {info.created}".encode()).digest()
+    version_8, variant = 8 << 76, 2 << 62
+    return int.from_bytes(digest[:16]) & ~(15 << 76 | 3 << 62 | (1 << 48) - 1) | version_8 | variant
+
+
+def to_entries(events: Iterable[SessionEvent], base: int) -> list[Entry]:
+    """Deltas that follow one another share an entry. The running byte count is not kept."""
+    rows: list[tuple[int, _Row]] = []
+    row, first, run = None, 0, None
+    for event in events:
+        kind = type(event.data)
+        if kind is AssistantStreamingDeltaData:
+            continue
+        fields = astuple(event.data) if kind in DELTAS else None
+        if not (fields and row and run == (kind, fields[0], event.agent_id)):
+            parent = event.parent_number - base if event.parent_number else 0
+            agent = (event.agent_id, event.parent_tool_use_id) if event.agent_id else None
+            row, first = _Row(event.type.value, event.time, parent, event.data, agent), event.cursor
+            run = fields and (kind, fields[0], event.agent_id)
+            rows.append((first, row))
+        if fields:
+            row.chunks.append(fields[1])
+            row.offsets.append(event.cursor - first)
+    return [
+        Entry(first + (row.offsets[-1] if row.offsets else 0), msgspec.json.encode(row))
+        for first, row in rows
+    ]
+
+
+def _to_event(entry: Entry, base: int, after: int) -> SessionEvent:
+    row = _decode_row(entry.data)
+    kind, parent = SessionEventType(row.type), row.parent
+    payload = PAYLOAD_OF.get(kind)
+    data = msgspec.convert(row.data, payload) if payload else RawSessionEventData(row.data)
+    if row.chunks and payload:
+        seen = bisect_right(row.offsets, after - (entry.cursor - row.offsets[-1]))
+        data = replace(data, **{data.__struct_fields__[1]: "".join(row.chunks[seen:])})
+        parent = after if seen else parent
+    agent_id, tool_use_id = row.agent or (None, None)
+    numbers = base + entry.cursor, base + parent if parent else None
+    return SessionEvent(
+        kind, data, entry.cursor, row.time, *numbers, agent_id, tool_use_id, None if payload else row.type
+    )
+
+
+@contextmanager
+def _reading(session_id: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise StoreError(
+            f"The stored session {session_id!r} is damaged, and was left as it is: {error}"
+        ) from error
+
+
+async def read_page(store: Store, info: SessionInfo, after: int) -> list[SessionEvent]:
+    """The next events above the cursor. Deltas come merged, and without the text up to the cursor."""
+    entries = await store.events(info.session_id, after, PAGE)
+    base = id_base(info)
+    with _reading(info.session_id):
+        return [_to_event(entry, base, after) for entry in entries]
+
+
+async def read_events(store: Store, info: SessionInfo, after: int = 0) -> AsyncIterator[SessionEvent]:
+    while page := await read_page(store, info, after):
+        after = page[-1].cursor
+        for event in page:
+            yield event
+
+
+async def read_history(store: Store, session_id: str) -> tuple[list[ModelMessage], list[Queued]]:
+    """The messages, and the prompts that a crash left waiting."""
+    messages: list[ModelMessage] = []
+    waiting: dict[str | None, Queued] = {}
+    records = await store.history(session_id)
+    with _reading(session_id):
+        for record in map(_decode_record, records):
+            if isinstance(record, Queued):
+                waiting[record.prompt.id] = record
+                continue
+            if isinstance(record, Settled):
+                over: Iterable[str | None] = record.ids
+            else:
+                messages.append(record)
+                over = [part.id for part in record.parts if isinstance(part, UserPromptPart)]
+            for id in over:
+                waiting.pop(id, None)
+    return messages, list(waiting.values())

@@ -1,0 +1,146 @@
+"""What left the chain, made regular enough for `query()` and sessions to translate.
+
+A processor may drop or change any content event. Here every part gets a start and an end again, and
+the end holds what was shown: text that a processor removed from the deltas does not come back in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import TypeAlias
+
+from msgspec.structs import replace
+
+from ..core.history import interrupted
+from ..core.response_writer import Draft, text_of
+from ..messages import (
+    FunctionToolCallEvent,
+    FunctionToolResultEvent,
+    LifecycleEvent,
+    LogEvent,
+    ModelCallEnd,
+    ModelCallStart,
+    ModelResponsePart,
+    PartDeltaEvent,
+    PartEndEvent,
+    PartStartEvent,
+    Retracted,
+    RunEnd,
+    SubagentEvent,
+    SubagentLifecycle,
+    SubagentStart,
+    TextPart,
+    TextPartDelta,
+    ThinkingPart,
+    ThinkingPartDelta,
+    ToolCallPart,
+    ToolCallPartDelta,
+    ToolsStart,
+    TurnEnd,
+)
+
+
+class PartCut(LifecycleEvent, frozen=True, tag="part_cut"):
+    """In place of `PartEndEvent`, for a part that a failure or a stop cut short."""
+
+    index: int
+    part: ModelResponsePart
+
+
+class Speaker:
+    """The main agent, or one sub-agent."""
+
+    def __init__(self, raw_texts: Container[str], start: SubagentStart | None = None) -> None:
+        self.start = start
+        self.agent_id = start.agent_id if start else None
+        self.parent_tool_use_id = start.parent_tool_use_id if start else None
+        self.calls: dict[str, ToolCallPart] = {}
+        """The calls as they were shown."""
+        self._unanswered: dict[str, ToolCallPart] = {}
+        self._raw_texts = raw_texts
+        self._open: dict[int, Draft] = {}
+        self._response_is_whole = False
+
+    def take_delta(self, event: PartDeltaEvent, out: list[LogEvent]) -> None:
+        delta = event.delta
+        if type(delta) is TextPartDelta or type(delta) is ThinkingPartDelta:
+            chunk = delta.content_delta
+        else:
+            chunk = delta.args_delta if type(delta) is ToolCallPartDelta else None
+        if not chunk:
+            return
+        if draft := self._open.get(event.index):
+            draft.buffer.write(chunk)
+            out.append(event)
+        elif type(delta) is not ToolCallPartDelta:
+            kind = TextPart if type(delta) is TextPartDelta else ThinkingPart
+            self.take(PartStartEvent(event.index, kind(chunk)), out)
+
+    def take(self, event: LogEvent, out: list[LogEvent]) -> None:
+        match event:
+            case PartDeltaEvent():
+                self.take_delta(event, out)
+                return
+            case PartStartEvent(index, part):
+                if earlier := self._open.get(index):
+                    out.append(PartEndEvent(index, earlier.whole()))
+                self._open[index] = Draft(index, part)
+            case PartEndEvent():
+                self._end_part(event, out)
+                return
+            case ModelCallStart() | ModelCallEnd():
+                self._response_is_whole = type(event) is ModelCallEnd
+            case ToolsStart() | TurnEnd() | Retracted():
+                self._end_open_parts(out)
+            case FunctionToolCallEvent(part):
+                self._end_open_parts(out)
+                self.calls[part.tool_call_id] = self._unanswered[part.tool_call_id] = part
+            case FunctionToolResultEvent(part):
+                self._unanswered.pop(part.tool_call_id, None)
+            case RunEnd(outcome):
+                self._end_open_parts(out)
+                if outcome != "finished":
+                    out += [FunctionToolResultEvent(interrupted(call)) for call in self._unanswered.values()]
+        out.append(event)
+
+    def _end_part(self, event: PartEndEvent, out: list[LogEvent]) -> None:
+        rewritten = text_of(event.part) not in self._raw_texts
+        if draft := self._open.pop(event.index, None):
+            out.append(event if rewritten else replace(event, part=draft.whole()))
+        elif rewritten:
+            out += [PartStartEvent(event.index, event.part), event]
+
+    def _end_open_parts(self, out: list[LogEvent]) -> None:
+        ending = PartEndEvent if self._response_is_whole else PartCut
+        out += [ending(index, draft.whole()) for index, draft in self._open.items()]
+        self._open.clear()
+
+
+Passage: TypeAlias = tuple[Speaker, list[LogEvent]]
+
+
+class View:
+    """One run's. It parts the log into passages, each from one speaker."""
+
+    def __init__(self, raw_texts: Container[str] = ()) -> None:
+        self._raw_texts = raw_texts
+        self.main = Speaker(raw_texts)
+        self._children: dict[str, Speaker] = {}
+
+    def read(self, batch: list[LogEvent]) -> list[Passage]:
+        speaker = main = self.main
+        out: list[LogEvent] = []
+        passages = [(speaker, out)]
+        for event in batch:
+            if type(event) is PartDeltaEvent and speaker is main:
+                main.take_delta(event, out)
+                continue
+            source = main
+            if type(event) is SubagentStart:
+                source = self._children[event.agent_id] = Speaker(self._raw_texts, event)
+            elif type(event) is SubagentEvent or type(event) is SubagentLifecycle:
+                source, event = self._children[event.agent_id], event.event
+            if source is not speaker:
+                passages.append((speaker := source, out := []))
+            speaker.take(event, out)
+        return passages

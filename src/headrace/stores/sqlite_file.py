@@ -1,0 +1,126 @@
+"""One SQLite file: its schema, its transactions, and telling whether another user of it is alive."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from ..exceptions import StoreError
+
+APPLICATION_ID = 0x48445243  # "HDRC"
+SCHEMA_VERSION = 1
+BUSY_SECONDS = 30
+SCHEMA = (
+    """CREATE TABLE sessions (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, cwd TEXT NOT NULL, user TEXT,
+        modified REAL NOT NULL, holder TEXT, info BLOB NOT NULL)""",
+    """CREATE TABLE events (
+        session INTEGER NOT NULL, cursor INTEGER NOT NULL, data BLOB NOT NULL,
+        PRIMARY KEY (session, cursor))""",
+    "CREATE TABLE history (position INTEGER PRIMARY KEY, session INTEGER NOT NULL, data BLOB NOT NULL)",
+    "CREATE INDEX history_of_session ON history (session)",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {SCHEMA_VERSION}",
+)
+
+
+class SQLiteFile:
+    """Use it from one thread."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.token = os.urandom(8).hex()
+        self._lock: sqlite3.Connection | None = None
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Never opens a file that exists: closing it would drop the locks that this process holds on it.
+        with suppress(FileExistsError):
+            path.touch(mode=0o600, exist_ok=False)
+        self.db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
+        try:
+            self._prepare()
+        except BaseException:
+            self.db.close()
+            raise
+
+    def _prepare(self) -> None:
+        empty = self._check_format()
+        self.db.execute("PRAGMA synchronous = NORMAL")
+        self.db.execute("PRAGMA secure_delete = ON")
+        if empty:
+            self._enable_wal()
+            with self.transaction():
+                if self._check_format():
+                    for statement in SCHEMA:
+                        self.db.execute(statement)
+
+    def _check_format(self) -> bool:
+        """Whether the file is empty. One that is not ours to write is refused."""
+        application, version, tables = self.db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if version > SCHEMA_VERSION and application == APPLICATION_ID:
+            raise StoreError(
+                f"{self.path} has schema version {version}, from a newer Headrace; this one reads version "
+                f"{SCHEMA_VERSION}. Upgrade Headrace. The file was not changed."
+            )
+        if tables and application != APPLICATION_ID:
+            raise StoreError(f"{self.path} is another program's database. Name another file as the store.")
+        return not tables
+
+    def _enable_wal(self) -> None:
+        # SQLite does not apply its busy timeout here, and processes that start together do collide.
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                self.db.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.db.execute("BEGIN IMMEDIATE")
+        with self.db:
+            yield
+
+    # Whoever claims a session keeps an empty database locked. The system drops that lock when the
+    # process dies, however it dies, so a claim needs no heartbeat and no timeout.
+
+    def _lock_path(self, token: str) -> Path:
+        return self.path.with_name(f"{self.path.name}-holder-{token}")
+
+    def hold(self) -> str:
+        """Our name as a holder of claims."""
+        if self._lock is None:
+            self._lock_path(self.token).touch(mode=0o600)
+            self._lock = sqlite3.connect(self._lock_path(self.token), isolation_level=None)
+            self._lock.execute("PRAGMA journal_mode = OFF")
+            self._lock.execute("BEGIN EXCLUSIVE")
+        return self.token
+
+    def is_alive(self, token: str | None) -> bool:
+        if token is None or token == self.token:
+            return token is not None
+        path = self._lock_path(token)
+        try:
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=0)) as probe:
+                probe.execute("SELECT 1 FROM sqlite_master")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                return True
+            if path.exists():
+                raise
+        path.unlink(missing_ok=True)
+        return False
+
+    def close(self) -> None:
+        self.db.close()
+        if self._lock:
+            self._lock.close()
+            self._lock_path(self.token).unlink(missing_ok=True)
