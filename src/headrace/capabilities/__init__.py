@@ -14,12 +14,15 @@ from .hook_types import (
     UserPromptInput,
 )
 from .hooks import Hooks
+from .mcp import MCP
 from .process_event_stream import EventStreamHandler, EventStreamProcessor, ProcessEventStream
 from .project_instructions import ProjectInstructions
+from .redact import Redact, Redactor
 from .skills import Skills
 from .subagents import AgentDefinition, Subagents
 
 __all__ = [
+    "MCP",
     "AbstractCapability",
     "AgentDefinition",
     "Compaction",
@@ -32,6 +35,8 @@ __all__ = [
     "PreToolUseInput",
     "ProcessEventStream",
     "ProjectInstructions",
+    "Redact",
+    "Redactor",
     "SessionEndInput",
     "SessionStartInput",
     "Skills",

@@ -51,8 +51,7 @@ CHARS_PER_TOKEN = 4
 TOKENS_PER_FILE = 1500
 # The table of models is slow to import. A window smaller than this is found by overflowing it.
 LOOK_UP_ABOVE = 25_000
-MAX_OVERFLOWS = 2
-MAX_SUMMARY_TRIES = 4
+MAX_SUMMARY_TRIES = 8
 
 SUMMARISE = """\
 Summarise this conversation for the assistant, who will carry on with your summary in place of it. Keep the \
@@ -97,20 +96,24 @@ class Compaction(AbstractCapability[Any]):
             grown = tokens - max(context.tokens_after_summary(), self._failed_at)
             if grown > window * MIN_GROWTH:
                 self._failed_at = 0 if await self._compact(context, "threshold", window) else tokens
-        for _ in range(MAX_OVERFLOWS):
+        for keep in (KEPT_WHOLE, 0):
             try:
                 return await handler(context.request)
             except ContextTooLongError:
                 tokens = context.tokens()
-                if not await self._compact(context, "overflow", min(window or tokens, tokens)):
+                if not await self._compact(context, "overflow", min(window or tokens, tokens), keep):
                     raise
         return await handler(context.request)
 
     async def _compact(
-        self, context: _Context, reason: Literal["threshold", "overflow"], window: int
+        self,
+        context: _Context,
+        reason: Literal["threshold", "overflow"],
+        window: int,
+        keep: float = KEPT_WHOLE,
     ) -> bool:
         run, model, before = context.ctx.run, context.request.model, context.request.messages
-        kept = _responses_to_keep(before, window)
+        kept = _responses_to_keep(before, min(window, _estimate(before)) * keep)
         old = before[: _start_of_last(kept, before)]
         if not context.would_shrink(old):
             return False
@@ -205,9 +208,8 @@ def _start_of_last(responses: int, messages: Sequence[ModelMessage]) -> int:
     return min(starts[-responses:] if responses else (), default=len(messages))
 
 
-def _responses_to_keep(messages: Sequence[ModelMessage], window: int) -> int:
+def _responses_to_keep(messages: Sequence[ModelMessage], room: float) -> int:
     """Never the first: something has to go."""
-    room = min(window, _estimate(messages)) * KEPT_WHOLE
     kept, most = 0, sum(type(message) is ModelResponse for message in messages) - 1
     for message in reversed(messages):
         room -= _estimate([message])
