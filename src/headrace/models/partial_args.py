@@ -30,7 +30,7 @@ def assemble(pieces: list[PartialArg]) -> dict[str, Any]:
             value = "".join(piece.string_value or "" for piece in group)
         try:
             _put(arguments, _steps(path), value)
-        except (LookupError, TypeError):
+        except LookupError:
             raise ValueError(f"the argument at {path[:100]!r} does not fit with the others") from None
     return arguments
 
@@ -48,11 +48,12 @@ def _put(node: Any, steps: list[str | int], value: Any) -> None:
     if not steps:
         raise LookupError
     for step, following in zip(steps, [*steps[1:], None], strict=True):
-        if type(node) is not (list if isinstance(step, int) else dict):
-            raise TypeError
         child = value if following is None else [] if isinstance(following, int) else {}
-        if isinstance(step, str):
-            node.setdefault(step, child)
-        elif step == len(node):
-            node.append(child)
-        node = node[step]
+        if isinstance(node, dict) and isinstance(step, str):
+            node = node.setdefault(step, child)
+        elif isinstance(node, list) and isinstance(step, int):
+            if step == len(node):
+                node.append(child)
+            node = node[step]
+        else:
+            raise LookupError

@@ -74,6 +74,8 @@ class RemoteModel(StreamingModel):
                     await exchange.drain()
                     break
             parser.close(exchange.failure)
+            if writer.usage.output_tokens == settings.get("max_tokens"):
+                writer.finish_reason = "length"  # Some servers call that a normal end.
         except ModelError as error:
             self._explain(error, exchange, settings)
             await writer.flush()

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import lru_cache
 from ipaddress import ip_address
 from time import monotonic
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -26,15 +27,24 @@ from .errors import http_error
 _PROXY_VARIABLES = [f(f"{name}_proxy") for name in ("http", "https", "all", "no") for f in (str, str.upper)]
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-snowflake-request-id")
 _DRAIN_SECONDS = 0.25
+_proven: WeakSet[object] = WeakSet()  # Connections that have carried a reply.
 
 
 class _Response(aiohttp.ClientResponse):
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol
         try:
-            return await super().start(connection)
-        except BaseException:
+            response = await super().start(connection)
+        except BaseException as error:
             _abort(connection)
+            if protocol in _proven and isinstance(error, aiohttp.ClientConnectionError):
+                # The server is there, so there is nothing to wait for.
+                raise ModelConnectionError(
+                    "the server had closed an idle connection.", retry_after=0
+                ) from None
             raise
+        _proven.add(protocol)
+        return response
 
 
 def _abort(connection: Connection | None) -> None:
