@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -87,6 +88,8 @@ class AgentOptions:
 
     # The stored session behind `query()` and `Client`.
     include_partial_messages: bool = False
+    abort_event: asyncio.Event | None = None
+    """Setting it interrupts `query()`, which then gives its result."""
     store: Store | str | os.PathLike[str] | None = None
     """A store, `"memory"`, a SQLite file or a `redis://` URL. The default is in the user's data folder."""
     session_id: str | None = None

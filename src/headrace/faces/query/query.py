@@ -31,7 +31,7 @@ MAX_UNREAD = 4096
 async def query(
     *, prompt: Prompt | AsyncIterable[Prompt], options: AgentOptions | None = None
 ) -> AsyncGenerator[Message]:
-    """An init message, then each prompt's messages and its `ResultMessage`. Leaving the loop stops the run."""
+    """An init message, then each prompt's messages and `ResultMessage`. Leaving the loop stops the run."""
     options = options or AgentOptions()
     try:
         engine = await _open(options)
@@ -40,11 +40,14 @@ async def query(
             yield message
         return
     translator, ticket, read_to_the_end = Translator(engine), None, False
+    watchers: list[asyncio.Task[None]] = []
     try:
         yield translator.init()
         series = isinstance(prompt, AsyncIterable)
         async for each in prompt if isinstance(prompt, AsyncIterable) else _just(prompt):
             ticket = engine.submit(_content(each))
+            if options.abort_event and not watchers:
+                watchers.append(asyncio.create_task(_abort_on(options.abort_event, engine)))
             while not ticket.outcome:
                 passages = await engine.advance()
                 if ticket.outcome and not series:
@@ -56,13 +59,21 @@ async def query(
                 break
         read_to_the_end = True
     finally:
-        await engine.close()
+        try:
+            await engine.close()
+        finally:
+            await stop(watchers)
         if not read_to_the_end and ticket and ticket.run:
             await ticket.run.release_connections()
 
 
 async def _open(options: AgentOptions) -> Engine:
     return await Engine.open(open_store(options.store), options, listened=False)
+
+
+async def _abort_on(event: asyncio.Event, engine: Engine) -> None:
+    await event.wait()
+    engine.abort()
 
 
 async def _just(prompt: Prompt) -> AsyncIterator[Prompt]:

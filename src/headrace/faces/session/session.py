@@ -95,6 +95,11 @@ class Session:
         return list(self._engine.conversation.messages)
 
     @property
+    def cursor(self) -> int:
+        """That of the latest event."""
+        return self._engine.recorder.cursor
+
+    @property
     def busy(self) -> bool:
         return self._engine.run is not None
 
@@ -163,6 +168,10 @@ class Session:
         tickets = self._engine.abort()
         if _inside.get() is not self:
             await self._until_reported(tickets)
+
+    def interrupt(self) -> None:
+        """`abort` without the wait, for a sync handler or a signal."""
+        self._engine.abort()
 
     async def set_model(self, model: Model | str, *, reasoning_effort: Any = None) -> None:
         """From the next prompt on."""

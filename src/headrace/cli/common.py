@@ -1,0 +1,140 @@
+"""The options and the signal handling that the commands share."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import pkgutil
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ..capabilities.permissions import PermissionMode
+from ..exceptions import UserError
+from ..faces.agent import Agent
+from ..faces.assemble import listed
+from ..faces.options import AgentOptions
+
+INTERRUPTED = 130
+
+# A rule such as `Bash(git log *)` may hold spaces and commas.
+_RULE = re.compile(r"(?:[^,\s(]|\((?:[^()]|\([^()]*\))*\)?)+")
+
+
+def _rules(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [rule for value in values for rule in _RULE.findall(value)]
+
+
+store_option = click.option("--store", metavar="WHERE", help="A SQLite file, 'memory' or a redis:// URL.")
+
+_AGENT_OPTIONS = [
+    click.option("-m", "--model", help="provider:name. By default HEADRACE_MODEL, then the embedded model."),
+    click.option("--agent", metavar="FILE", help="An agent spec (YAML or JSON), or module:name of an Agent."),
+    click.option("--cwd", type=click.Path(exists=True, file_okay=False), help="The project folder."),
+    click.option("--instructions", help="Added to the system prompt."),
+    click.option(
+        "--allowed-tools",
+        multiple=True,
+        callback=_rules,
+        help="Approve in advance, as in 'Edit,Bash(git log *)'.",
+    ),
+    click.option(
+        "--disallowed-tools", multiple=True, callback=_rules, help="Refuse, whatever else allows them."
+    ),
+    click.option("--permission-mode", type=click.Choice(get_args(PermissionMode))),
+    click.option("--max-turns", type=click.IntRange(min=1), help="The most model requests for one prompt."),
+    click.option("--max-budget-usd", type=click.FloatRange(min=0), help="The most that one prompt may cost."),
+    store_option,
+]
+_RESUME_OPTIONS = [
+    click.option("-r", "--resume", metavar="ID", help="Go on with a stored session."),
+    click.option(
+        "-c", "--continue", "continue_conversation", is_flag=True, help="Go on with this folder's latest."
+    ),
+    click.option("--fork-session", is_flag=True, help="With --resume or --continue: go on in a copy."),
+]
+_FIELDS = {field.name for field in dataclasses.fields(AgentOptions)}
+_ADDED_TO_THE_AGENTS = ("instructions", "allowed_tools", "disallowed_tools")
+
+
+def agent_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the shared options. The command gets them, and any other field of `AgentOptions`, as `options`."""
+
+    @wraps(command)
+    def with_options(agent: str | None, **given: Any) -> None:
+        options = _load_agent(agent).options if agent else AgentOptions()
+        chosen = {name: given.pop(name) for name in _FIELDS & given.keys()}
+        changes = {name: value for name, value in chosen.items() if value is not None and value is not False}
+        for name in changes.keys() & _ADDED_TO_THE_AGENTS:
+            changes[name] = [*listed(getattr(options, name)), *listed(changes[name])]
+        command(options=dataclasses.replace(options, **changes), **given)
+
+    return _with(_AGENT_OPTIONS, with_options)
+
+
+def resume_options(command: Callable[..., None]) -> Callable[..., None]:
+    return _with(_RESUME_OPTIONS, command)
+
+
+def _with(options: list[Any], command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _load_agent(source: str) -> Agent[Any, Any]:
+    if Path(source).exists() or not re.fullmatch(r"[\w.]+:\w+", source):
+        return Agent.from_file(source)
+    sys.path.insert(0, "")
+    try:
+        agent = pkgutil.resolve_name(source)
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"Cannot load the agent {source}: {error}") from error
+    if not isinstance(agent, Agent):
+        raise UserError(f"{source} is a {type(agent).__name__}, not an Agent")
+    return agent
+
+
+def keywords(options: AgentOptions) -> dict[str, Any]:
+    """For `Client(...)`."""
+    return {name: getattr(options, name) for name in _FIELDS}
+
+
+def read_prompt(prompt: str | None) -> str:
+    """The argument, or standard input for `-` or none."""
+    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
+        try:
+            prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError:
+            raise click.UsageError("The prompt on standard input is not UTF-8 text.") from None
+    if not prompt or prompt.isspace():
+        raise click.UsageError("Give a prompt, as an argument or on standard input.")
+    return prompt
+
+
+@contextmanager
+def on_interrupt(stop: Callable[[], object]) -> Iterator[None]:
+    """Ctrl-C, or being told to end, calls `stop` on the event loop. A second time, it is not caught."""
+    loop = asyncio.get_running_loop()
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+    def handle(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        loop.call_soon_threadsafe(stop)
+
+    earlier = {number: signal.getsignal(number) for number in numbers}
+    for number, handler in earlier.items():
+        if handler is not signal.SIG_IGN:
+            signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,82 @@
+"""`headrace run`: one prompt, to a terminal, a pipe or another program."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
+
+import click
+
+from ..faces.options import AgentOptions
+from ..faces.query.messages import ResultMessage
+from ..faces.query.query import query
+from ..faces.session import Client, Session, SessionEventType
+from .common import INTERRUPTED, agent_options, keywords, on_interrupt, read_prompt, resume_options
+from .safe_text import json_line, printable
+from .transcript import Transcript
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option(
+    "--output-format",
+    type=click.Choice(["text", "json", "stream-json"]),
+    default="text",
+    help="json is the result alone; stream-json is a line for each message.",
+)
+@click.option("--include-partial-messages", is_flag=True, help="With stream-json, add a line for each token.")
+@agent_options
+@resume_options
+def run(prompt: str | None, options: AgentOptions, output_format: str) -> None:
+    """Answer one PROMPT, using tools in the current folder. Without PROMPT, it is read from standard input."""
+    prompt = read_prompt(prompt)
+    if output_format == "text":
+        sys.exit(asyncio.run(_as_text(prompt, options)))
+    sys.exit(asyncio.run(_as_json(prompt, options, every_message=output_format == "stream-json")))
+
+
+async def _as_json(prompt: str, options: AgentOptions, *, every_message: bool) -> int:
+    interrupt, exit_code = asyncio.Event(), 0
+    with on_interrupt(interrupt.set):
+        async with aclosing(
+            query(prompt=prompt, options=replace(options, abort_event=interrupt))
+        ) as messages:
+            async for message in messages:
+                if every_message or isinstance(message, ResultMessage):
+                    sys.stdout.buffer.write(f"{json_line(message.to_wire())}\n".encode())
+                    sys.stdout.buffer.flush()
+                if isinstance(message, ResultMessage) and message.is_error:
+                    click.echo(printable(f"Error: {' '.join(message.errors or ())}"), err=True)
+                    exit_code = INTERRUPTED if interrupt.is_set() else 1
+    return exit_code
+
+
+async def _as_text(prompt: str, options: AgentOptions) -> int:
+    async with AsyncExitStack() as stack:
+        transcript = Transcript()
+        if sys.stdout.isatty():
+            from .screen import Screen
+
+            transcript = screen = Screen()
+            await stack.enter_async_context(screen.live())
+            if sys.stdin.isatty() and not options.can_use_tool:
+                options = replace(options, can_use_tool=screen.approvals.can_use_tool)
+        client = await stack.enter_async_context(Client(**keywords(options)))
+        await answer(await client.create_session(streaming=True), prompt, transcript)
+    return transcript.exit_code
+
+
+async def answer(session: Session, prompt: str, transcript: Transcript) -> None:
+    """Send a prompt, and show its events as far as its outcome."""
+    cursor = session.cursor
+    with on_interrupt(session.interrupt):
+        await session.send(prompt)
+        while events := await session.read(cursor):
+            cursor = events[-1].cursor
+            for event in events:
+                transcript.show(event)
+            transcript.flush()
+            if any(event.type is SessionEventType.SESSION_IDLE for event in events):
+                return
