@@ -1,0 +1,166 @@
+"""Bash, and the tasks that it starts in the background."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from typing import Any, Literal
+
+from ..core.context import RunContext
+from ..core.conversation import Conversation
+from ..core.tasks import Signal, join
+from ..exceptions import ToolError
+from ..messages import TaskChanged, ToolOutputEvent
+from .builtin import BuiltinTool
+from .process import Command
+
+DEFAULT_TIMEOUT_MS = 120_000
+MAX_TIMEOUT_MS = 3_600_000
+MAX_RUNNING_TASKS = 32
+
+# A session stores every event, so a call's live output is bounded. The result still has its end.
+MAX_LIVE_CHARACTERS = 200_000
+MAX_LIVE_EVENTS = 5000
+
+_SECRET_SUFFIXES = ("_API_KEY", "_APIKEY", "_API_TOKEN", "_AUTH_TOKEN")
+_SECRET_NAMES = {
+    "API_KEY",
+    "HEADRACE_TOKEN",
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "AWS_BEARER_TOKEN_BEDROCK",
+}
+
+
+class BackgroundTasks:
+    """A session's tasks: `conversation.state(BackgroundTasks)`."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._commands: dict[str, Command] = {}
+
+    def start(self, ctx: RunContext[Any], script: str, timeout: float | None, description: str) -> str:
+        if sum(not command.ended.done() for command in self._commands.values()) >= MAX_RUNNING_TASKS:
+            raise ToolError(f"{MAX_RUNNING_TASKS} tasks are running already. Stop one first.")
+        task_id = f"task_{len(self._commands) + 1}"
+        command = self._commands[task_id] = Command(script, ctx.conversation.cwd, _environment(ctx), timeout)
+        call_id = ctx.tool_call_id
+
+        def report(status: Literal["running", "completed", "failed", "stopped"]) -> None:
+            self._conversation.record(TaskChanged(task_id, status, description, call_id))
+
+        report("running")
+        command.ended.add_done_callback(
+            lambda _: report("stopped" if command.stopped else "completed" if command.succeeded else "failed")
+        )
+        return task_id
+
+    def get(self, task_id: str) -> Command:
+        if task_id not in self._commands:
+            raise ToolError(f"There is no task {task_id!r}. Tasks: {', '.join(self._commands) or 'none'}.")
+        return self._commands[task_id]
+
+    async def stop(self, task_id: str) -> None:
+        await self.get(task_id).stop()
+
+    async def aclose(self) -> None:
+        await join([asyncio.create_task(command.stop()) for command in self._commands.values()])
+
+
+class _LiveOutput:
+    """Gathers output while the stream's readers are busy, so that they never hold the command up."""
+
+    def __init__(self) -> None:
+        self.arrived = Signal()
+        self._pieces: list[str] = []
+        self._room = MAX_LIVE_CHARACTERS
+        self._events = 0
+
+    def add(self, text: str) -> None:
+        if self._room < 0:
+            return
+        self._pieces.append(text[: self._room])
+        self._room = -1 if self._events >= MAX_LIVE_EVENTS else self._room - len(text)
+        if self._room < 0:
+            self._pieces.append("\n[No more output is shown live.]\n")
+        self.arrived.wake()
+
+    async def relay(self, ctx: RunContext[Any], command: Command) -> None:
+        command.ended.add_done_callback(self.arrived.wake)
+        while self._pieces or not command.ended.done():
+            if self._pieces:
+                text, self._pieces = "".join(self._pieces), []
+                self._events += 1
+                await ctx.emit(ToolOutputEvent(ctx.tool_call_id or "", text))
+            else:
+                await self.arrived.wait()
+
+
+async def bash(
+    ctx: RunContext[Any],
+    command: str,
+    timeout: int | None = None,
+    description: str | None = None,
+    run_in_background: bool = False,
+) -> str:
+    """Run a shell command. Each call starts afresh in the project folder, with no input.
+
+    Args:
+        timeout: In milliseconds. By default, two minutes.
+        run_in_background: For servers and long jobs. Gives a task id.
+    """
+    seconds = _seconds(timeout) if timeout else None
+    if run_in_background:
+        tasks = ctx.conversation.state(BackgroundTasks)
+        task_id = tasks.start(ctx, command, seconds, (description or command)[:200])
+        return f"Started {task_id}. TaskOutput reads it and TaskStop ends it."
+    live = _LiveOutput()
+    running = Command(
+        command, ctx.conversation.cwd, _environment(ctx), seconds or _seconds(DEFAULT_TIMEOUT_MS), live.add
+    )
+    try:
+        await live.relay(ctx, running)
+    finally:
+        await running.stop()
+    if not running.succeeded:
+        raise ToolError(running.report())
+    return running.report()
+
+
+async def task_output(ctx: RunContext[Any], task_id: str, block: bool = True, timeout: int = 30_000) -> str:
+    """Get a background task's new output.
+
+    Args:
+        block: Wait for it to end, for at most timeout milliseconds.
+    """
+    command = ctx.conversation.state(BackgroundTasks).get(task_id)
+    if block:
+        await asyncio.wait([command.ended], timeout=_seconds(timeout))
+    return command.report()
+
+
+async def task_stop(ctx: RunContext[Any], task_id: str) -> str:
+    """Stop a background task."""
+    command = ctx.conversation.state(BackgroundTasks).get(task_id)
+    await command.stop()
+    return command.report()
+
+
+def _seconds(milliseconds: int) -> float:
+    if not 0 <= milliseconds <= MAX_TIMEOUT_MS:
+        raise ToolError(f"timeout is in milliseconds, from 0 to {MAX_TIMEOUT_MS}.")
+    return milliseconds / 1000
+
+
+def _environment(ctx: RunContext[Any]) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name.upper() not in _SECRET_NAMES and not name.upper().endswith(_SECRET_SUFFIXES)
+    }
+    return {**inherited, **ctx.run.config.env}
+
+
+BASH = BuiltinTool(bash, "Bash", "run", "command")
+TASK_OUTPUT = BuiltinTool(task_output, "TaskOutput", "watch", "task_id")
+TASK_STOP = BuiltinTool(task_stop, "TaskStop", "stop", "task_id")

@@ -1,0 +1,184 @@
+"""A shell command in a process group of its own, which ends with it."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ..core.tasks import Signal, in_thread, join
+from ..exceptions import ToolError
+
+HEAD, TAIL = 10_000, 20_000
+MAX_OUTPUT = 256_000_000
+
+# Seconds for the last output to arrive, for processes to tidy up, and for killed ones to go.
+GRACE_FOR_OUTPUT = 0.1
+GRACE_TO_EXIT = 0.25
+GRACE_TO_VANISH = 2.0
+
+
+class Excerpt:
+    """The start and the end of a text of any length."""
+
+    def __init__(self) -> None:
+        self._head = self._tail = ""
+        self._length = 0
+
+    def add(self, text: str) -> None:
+        self._length += len(text)
+        room = HEAD - len(self._head)
+        self._head += text[:room]
+        self._tail = (self._tail + text[room:])[-TAIL:]
+
+    def __str__(self) -> str:
+        if missing := self._length - len(self._head) - len(self._tail):
+            note = f"[{missing:,} characters are left out. To see all, send the output to a file.]"
+            return f"{self._head}\n{note}\n{self._tail}"
+        return self._head + self._tail
+
+
+class Command:
+    """Starts at once. `ended` finishes when no process of the group is left."""
+
+    def __init__(
+        self,
+        script: str,
+        cwd: Path,
+        env: Mapping[str, str],
+        timeout: float | None,
+        on_output: Callable[[str], None] | None = None,
+    ) -> None:
+        if os.name != "posix":
+            raise ToolError("Bash needs Linux, macOS or WSL.")
+        if "\0" in script:
+            raise ToolError("A command cannot hold a NUL character.")
+        self._process = subprocess.Popen(
+            [_bash(), "-c", "--", script],
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        self._pipe = self._process.stdout
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._on_output = on_output
+        self._bytes = 0
+        self._changed = Signal()
+        self._unread = Excerpt()
+        self.stopped = ""
+        """Why we ended it, if we did."""
+        self._left_processes = False
+        self._loop = asyncio.get_running_loop()
+        os.set_blocking(self._pipe.fileno(), False)
+        self._loop.add_reader(self._pipe, self._read)
+        self.ended = asyncio.create_task(self._live(timeout))
+
+    @property
+    def succeeded(self) -> bool:
+        return self._process.returncode == 0 and not self.stopped
+
+    def report(self) -> str:
+        """The output since the last report, and how things stand."""
+        output, self._unread = str(self._unread).rstrip("\n"), Excerpt()
+        code = self._process.returncode
+        if not self.ended.done():
+            status = "Still running."
+        elif self.stopped or code:
+            status = self.stopped or (f"Exit code {code}." if code > 0 else f"Killed by signal {-code}.")
+        elif self._left_processes:
+            status = "It left processes behind, which were stopped. To keep one, use run_in_background."
+        else:
+            return output or "[Finished with no output.]"
+        return f"{output}\n[{status}]".lstrip("\n")
+
+    async def stop(self) -> None:
+        self._end("Stopped.")
+        await join([self.ended])
+
+    def _end(self, why: str) -> None:
+        if self._process.returncode is None:
+            self.stopped = self.stopped or why
+            self._changed.wake()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._pipe.fileno(), 1 << 16)
+        except BlockingIOError:
+            return
+        if text := self._decode(data, not data):
+            self._unread.add(text)
+            if self._on_output:
+                self._on_output(text)
+        self._bytes += len(data)
+        if self._bytes > MAX_OUTPUT:
+            self._end(f"Stopped after {MAX_OUTPUT:,} bytes of output. Send so much to a file.")
+        if not data:
+            self._close_pipe()
+
+    def _close_pipe(self) -> None:
+        if not self._pipe.closed:
+            self._loop.remove_reader(self._pipe)
+            self._pipe.close()
+            self._changed.wake()
+
+    async def _until(self, condition: Callable[[], object], timeout: float | None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._changed.wait()
+
+    async def _live(self, timeout: float | None) -> None:
+        exited = asyncio.create_task(in_thread(self._process.wait))
+        exited.add_done_callback(self._changed.wake)
+        try:
+            await self._until(lambda: exited.done() or self.stopped, timeout)
+            if timeout:
+                self._end(f"Timed out after {timeout:g} seconds.")
+            if not self.stopped:
+                await self._until(lambda: self._pipe.closed, GRACE_FOR_OUTPUT)
+            self._left_processes = self._signal(signal.SIGTERM)
+            await self._until_gone(GRACE_TO_EXIT)
+        finally:
+            self._signal(signal.SIGKILL)
+            try:
+                await self._until_gone(GRACE_TO_VANISH)
+                await join([exited])
+                if not self._pipe.closed:
+                    self._read()
+            finally:
+                self._close_pipe()
+
+    def _signal(self, number: int) -> bool:
+        """Whether anyone in the group was there to get it."""
+        try:
+            os.killpg(self._process.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    async def _until_gone(self, seconds: float) -> None:
+        deadline = self._loop.time() + seconds
+        while self._signal(0) and self._loop.time() < deadline:
+            if self._process.returncode is not None:
+                # As a container's first process, we inherit the orphans and must reap them.
+                with suppress(ChildProcessError):
+                    while os.waitpid(-self._process.pid, os.WNOHANG)[0]:
+                        pass
+            await asyncio.sleep(0.002)
+
+
+def _bash() -> str:
+    """A relative entry of PATH would find a program in the project."""
+    for folder in (*os.get_exec_path(), "/bin"):
+        if os.path.isabs(folder) and os.access(program := os.path.join(folder, "bash"), os.X_OK):
+            return program
+    raise ToolError("bash is not installed.")
