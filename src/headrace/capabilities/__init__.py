@@ -15,6 +15,15 @@ from .hook_types import (
 )
 from .hooks import Hooks
 from .mcp import MCP
+from .permissions import (
+    CanUseTool,
+    PermissionMode,
+    PermissionResultAllow,
+    PermissionResultDeny,
+    Permissions,
+    ToolPermissionContext,
+    approve_all,
+)
 from .process_event_stream import EventStreamHandler, EventStreamProcessor, ProcessEventStream
 from .project_instructions import ProjectInstructions
 from .redact import Redact, Redactor
@@ -25,12 +34,17 @@ __all__ = [
     "MCP",
     "AbstractCapability",
     "AgentDefinition",
+    "CanUseTool",
     "Compaction",
     "ErrorInput",
     "EventStreamHandler",
     "EventStreamProcessor",
     "HookResult",
     "Hooks",
+    "PermissionMode",
+    "PermissionResultAllow",
+    "PermissionResultDeny",
+    "Permissions",
     "PostToolUseInput",
     "PreToolUseInput",
     "ProcessEventStream",
@@ -43,6 +57,8 @@ __all__ = [
     "StopInput",
     "Subagents",
     "ToolCall",
+    "ToolPermissionContext",
     "UserPromptInput",
+    "approve_all",
     "on_event",
 ]

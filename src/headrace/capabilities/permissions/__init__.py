@@ -1,0 +1,28 @@
+"""The one permission policy.
+
+policy.py      judges each call, and asks when it must
+decisions.py   what `can_use_tool` gets and gives
+rules.py       `allowed_tools` and `disallowed_tools`
+shell.py       the commands that a Bash script runs
+"""
+
+from .decisions import (
+    CanUseTool,
+    PermissionResult,
+    PermissionResultAllow,
+    PermissionResultDeny,
+    ToolPermissionContext,
+    approve_all,
+)
+from .policy import PermissionMode, Permissions
+
+__all__ = [
+    "CanUseTool",
+    "PermissionMode",
+    "PermissionResult",
+    "PermissionResultAllow",
+    "PermissionResultDeny",
+    "Permissions",
+    "ToolPermissionContext",
+    "approve_all",
+]
