@@ -9,7 +9,7 @@ from .rows import Row
 
 FACES = {"agent": "Agent", "query": "query()", "session": "session"}
 OURS, PEER, INK = "#2f81f7", "#8c959f", "#737c87"
-PANEL_WIDTH, PANEL_HEIGHT, LINE, LABEL_WIDTH, LONGEST_BAR = 390, 118, 20, 96, 200
+PANEL_WIDTH, PANEL_HEIGHT, LINE, LABEL_WIDTH, LONGEST_BAR = 400, 118, 20, 96, 170
 
 
 def text(x: float, y: float, content: str, attributes: str = "") -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import subprocess
@@ -39,12 +40,16 @@ def install() -> Path:
     folder = ROOT / ".cache" / "benchmarks"
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
     wanted = PEERS.read_bytes() + (ROOT / "pyproject.toml").read_bytes()
-    if not stamp.exists() or stamp.read_bytes() != wanted:
-        print(f"Installing the peers in {folder}", file=sys.stderr)
-        venv.create(folder, with_pip=True, symlinks=True)
-        pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*pip, "-r", PEERS, "-e", ROOT], check=True)
-        stamp.write_bytes(wanted)
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_bytes() != wanted:
+            print(f"Installing the peers in {folder}", file=sys.stderr)
+            venv.create(folder, with_pip=True, symlinks=True)
+            pip = [python, "-m", "pip", "install", "-qq", "--disable-pip-version-check"]
+            if subprocess.run([*pip, "-r", PEERS, "-e", ROOT]).returncode:
+                sys.exit("The peers could not be installed. Pip's reason is above.")
+            stamp.write_bytes(wanted)
     return python
 
 
