@@ -2,6 +2,7 @@
 
 from ..core.capability import AbstractCapability, on_event
 from ..core.tool import ToolCall
+from .audit_log import AuditLog
 from .compaction import Compaction
 from .hook_types import (
     ErrorInput,
@@ -29,11 +30,13 @@ from .project_instructions import ProjectInstructions
 from .redact import Redact, Redactor
 from .skills import Skills
 from .subagents import AgentDefinition, Subagents
+from .tracing import Tracing
 
 __all__ = [
     "MCP",
     "AbstractCapability",
     "AgentDefinition",
+    "AuditLog",
     "CanUseTool",
     "Compaction",
     "ErrorInput",
@@ -58,6 +61,7 @@ __all__ = [
     "Subagents",
     "ToolCall",
     "ToolPermissionContext",
+    "Tracing",
     "UserPromptInput",
     "approve_all",
     "on_event",

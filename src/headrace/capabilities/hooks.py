@@ -20,7 +20,6 @@ from ..core.capability import AbstractCapability, DepsT
 from ..core.chain import close_stream
 from ..core.context import RunContext
 from ..core.conversation import Conversation
-from ..core.effects import DIRECT
 from ..core.schema import takes_context
 from ..core.tasks import resolved, without_blocking
 from ..core.tool import ToolCall
@@ -97,7 +96,7 @@ class Hook:
     async def __call__(self, where: RunContext[Any] | Conversation, input: object) -> HookResult:
         ctx = where if isinstance(where, RunContext) else None
         owner = where.run if isinstance(where, RunContext) else where
-        effects = ctx.run.effects if ctx else DIRECT
+        effects = owner.effects
         id, hook_type = effects.new_id(), self.point.hook_type
         owner.record(HookStart(id, hook_type, ctx.tool_call_id if ctx else None))
         problem: str | None = "The run was stopped."
@@ -348,14 +347,10 @@ class Hooks(AbstractCapability[DepsT]):
                     return call.result(answer.result, "failed")
             raise
 
-    async def wrap_run(self, ctx: RunContext[DepsT], *, handler: Callable[[], Awaitable[Any]]) -> Any:
-        try:
-            return await handler()
-        except BaseException as error:
-            if failure := error if isinstance(error, Exception) else ctx.run.error:
-                for hook in self.on.error.matching(None):
-                    await hook(ctx, ErrorInput(failure))
-            raise
+    async def after_run(self, ctx: RunContext[DepsT]) -> None:
+        if error := ctx.run.error:
+            for hook in self.on.error.matching(None):
+                await hook(ctx, ErrorInput(error))
 
     async def before_stop(self, ctx: RunContext[DepsT], *, output: Any) -> None:
         for hook in self.on.stop.hooks:

@@ -1,0 +1,138 @@
+"""A record of what each run did, as JSON Lines."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import os
+import stat
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from msgspec.structs import asdict
+
+from ..core.capability import AbstractCapability
+from ..core.chain import Stage
+from ..core.context import RunContext
+from ..core.tasks import in_thread, join
+from ..exceptions import HeadraceError
+from ..messages import (
+    CustomEvent,
+    LifecycleEvent,
+    LogEvent,
+    PartDeltaEvent,
+    PartStartEvent,
+    SubagentEvent,
+    ToolOutputEvent,
+)
+from ..messages.record import to_plain, well_formed
+from .masking import Masker, capabilities_around
+from .redact import Redact
+
+_CHUNKS = (PartStartEvent, PartDeltaEvent, ToolOutputEvent)
+_INTERNAL = ("raw_events", "step_pause")
+_encoder = msgspec.json.Encoder(enc_hook=to_plain)
+
+
+class AuditLog(AbstractCapability[Any]):
+    """Appends a line for each event that reaches it, before passing the event on.
+
+    What a `Redact` hides stays out of the file, on whichever side of this it stands. Without `deltas`,
+    a part is written once, when it is whole.
+    """
+
+    _stage: Stage | None = None
+
+    def __init__(self, path: str | os.PathLike[str], *, deltas: bool = False) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.deltas = deltas
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        return copy.copy(self)
+
+    async def run_stage(self, ctx: RunContext[Any], stage: Stage) -> None:
+        self._begin(ctx)
+        self._stage = stage
+        await self._write(ctx, [self._run_start(ctx)])
+        while batch := await stage.inbox.read(hold=True):
+            try:
+                await self._write(ctx, self._entries(batch))
+            except BaseException:
+                stage.outbox.unread += [event for event in batch if isinstance(event, LifecycleEvent)]
+                raise
+            await stage.outbox.write(batch)
+            stage.inbox.release()
+
+    async def after_run(self, ctx: RunContext[Any]) -> None:
+        run = ctx.run
+        if self._stage:
+            entries = self._entries(self._stage.inbox.unread)  # What a stop kept from reaching it.
+        else:
+            self._begin(ctx)
+            entries = [self._run_start(ctx)]
+        end: dict[str, Any] = {"event_kind": "run_end", "outcome": run.outcome}
+        if run.error:
+            end["error"] = self._masker.text(well_formed(f"{type(run.error).__name__}: {run.error}"))
+        await self._write(ctx, [*entries, end])
+
+    def _begin(self, ctx: RunContext[Any]) -> None:
+        around = list(capabilities_around(ctx.run))
+        further_out = around[around.index(self) + 1 :]
+        self._redactors = [each.redactor() for each in further_out if isinstance(each, Redact)]
+        self._masker = Masker.of(ctx.run)
+
+    def _run_start(self, ctx: RunContext[Any]) -> dict[str, Any]:
+        prompt = "\n".join(part.text for part in ctx.run.prompts)
+        return {"event_kind": "run_start", "agent": ctx.run.config.name, "prompt": self._masker.text(prompt)}
+
+    def _entries(self, batch: list[LogEvent]) -> list[dict[str, Any]]:
+        events = [event for event in batch if self._wants(event)]
+        for redactor in self._redactors:
+            events = redactor.process(events)
+        return [_entry(self._masker.record(e) if isinstance(e, LifecycleEvent) else e) for e in events]
+
+    def _wants(self, event: LogEvent) -> bool:
+        if type(event) in _CHUNKS:
+            return self.deltas
+        return self._wants(event.event) if type(event) is SubagentEvent else event.event_kind not in _INTERNAL
+
+    async def _write(self, ctx: RunContext[Any], entries: list[dict[str, Any]]) -> None:
+        if not entries:
+            return
+        stamp = {"time": datetime.now(UTC), "run_id": ctx.run_id, "conversation_id": ctx.conversation_id}
+        lines = _encoder.encode_lines([stamp | entry for entry in entries])
+        if ctx.in_durable_context:
+            self._append(lines)
+            return
+        writing = asyncio.create_task(in_thread(self._append, lines))
+        await join([writing])  # Even if we are stopped, or the run's last line could overtake these.
+        writing.result()
+
+    def _append(self, lines: bytes) -> None:
+        """One write to a file opened for appending, so that no other writer's lines come between."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                mode = os.fstat(file.fileno()).st_mode
+                if stat.S_ISREG(mode) and mode & 0o077:
+                    os.chmod(self.path, 0o600)
+                file.write(lines)
+        except OSError as error:
+            raise HeadraceError(f"Cannot write the audit log {self.path}: {error.strerror}") from error
+
+
+def _entry(event: LogEvent) -> dict[str, Any]:
+    fields: dict[str, Any]
+    if isinstance(event, CustomEvent):
+        fields = {"name": event.name, "tool_call_id": event.tool_call_id, "payload": event.to_payload()}
+    else:
+        fields = asdict(event)
+        fields.pop("origin", None)
+        if "event" in fields:
+            fields["event"] = _entry(fields["event"])
+        if (part := fields.get("part")) and hasattr(part, "outcome"):
+            # A tool may return any object. This is the form in which the model gets it.
+            fields["part"] = asdict(part) | {"part_kind": part.part_kind, "content": to_plain(part.content)}
+    return {"event_kind": event.event_kind} | fields
