@@ -33,7 +33,7 @@ def pytest_runtest_makereport():
 
 def _no_skips_in_ci(report):
     # The recordings are not ours to ship, so only their tests may be missing what they need.
-    if report.skipped and os.environ.get("CI") and "shared" not in str(report.longrepr[-1]):
+    if report.skipped and os.environ.get("CI") and "third-party recordings" not in str(report.longrepr[-1]):
         report.outcome, report.longrepr = (
             "failed",
             f"CI must provide what this test needs. {report.longrepr[-1]}",

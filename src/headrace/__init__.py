@@ -1,6 +1,15 @@
 """Headrace: a runtime for LLM agents, built around one ordered event stream."""
 
-from .capabilities import AgentDefinition, HookResult, Hooks, ProcessEventStream, Redact
+from .capabilities import (
+    AgentDefinition,
+    HookResult,
+    Hooks,
+    PermissionResultAllow,
+    PermissionResultDeny,
+    ProcessEventStream,
+    Redact,
+    ToolPermissionContext,
+)
 from .core.context import RunContext
 from .core.model import ModelSettings
 from .core.tool import Tool
@@ -109,6 +118,8 @@ __all__ = [
     "PartDeltaEvent",
     "PartEndEvent",
     "PartStartEvent",
+    "PermissionResultAllow",
+    "PermissionResultDeny",
     "ProcessEventStream",
     "Redact",
     "ResultMessage",
@@ -136,6 +147,7 @@ __all__ = [
     "ToolCallPart",
     "ToolCallPartDelta",
     "ToolError",
+    "ToolPermissionContext",
     "ToolResultBlock",
     "ToolReturnPart",
     "ToolUseBlock",

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from contextlib import suppress
 from dataclasses import replace
 
 import click
 from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
 from rich.text import Text
 
@@ -71,7 +73,13 @@ class InputLine:
         history = home_folder() / "chat-history"
         history.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         history.touch(mode=0o600)
-        self._prompt = PromptSession[str](self._message, history=FileHistory(history), erase_when_done=True)
+        # Enter and Ctrl-C do not end the prompt, so that no key is lost between two lines.
+        keys = KeyBindings()
+        keys.add("enter")(self._enter)
+        keys.add("c-c")(self._interrupt)
+        self._prompt = PromptSession[str](
+            self._message, history=FileHistory(history), key_bindings=keys, erase_when_done=True
+        )
 
     def _message(self) -> ANSI:
         return ANSI(CHOICES if self._asked else f"{self._preview}\x1b[1m> \x1b[0m")
@@ -79,9 +87,8 @@ class InputLine:
     async def serve(self) -> None:
         drawing = asyncio.create_task(self._draw())
         try:
-            with on_interrupt(lambda: self._prompt.app.exit(exception=EOFError())):
-                while await self._take_line():
-                    pass
+            with on_interrupt(self._prompt.app.exit), suppress(EOFError):
+                await self._prompt.prompt_async(handle_sigint=False)
         finally:
             await stop([drawing])
 
@@ -98,28 +105,26 @@ class InputLine:
                 self._prompt.app.invalidate()
             await asyncio.sleep(FRAME_SECONDS)
 
-    async def _take_line(self) -> bool:
-        try:
-            line = (await self._prompt.prompt_async(handle_sigint=False)).strip()
-        except KeyboardInterrupt:
-            await self._session.abort()
-            return True
-        except EOFError:
-            return False
+    def _interrupt(self, event: KeyPressEvent) -> None:
+        event.current_buffer.reset()
+        self._session.interrupt()
+
+    def _enter(self, event: KeyPressEvent) -> None:
+        line = event.current_buffer.text.strip()
+        event.current_buffer.reset(append_to_history=not self._asked)
         if self._asked:
             self._asked.answer(line)
         elif line in ("/exit", "/quit"):
-            return False
-        elif line.startswith("/model "):
-            await self._change_model(line.removeprefix("/model ").strip())
+            event.app.exit()
         elif line:
-            self._screen.console.print(Text(f"\n> {printable(line)}\n", "bold"))
-            await self._session.send(line, mode="immediate")
-        return True
+            event.app.create_background_task(self._say(line))
 
-    async def _change_model(self, model: str) -> None:
+    async def _say(self, line: str) -> None:
+        self._screen.console.print(Text(f"\n> {printable(line)}\n", "bold"))
         try:
-            await self._session.set_model(model)
-            self._screen.note(f"The model is now {printable(model)}.")
+            if line.startswith("/model "):
+                await self._session.set_model(line.removeprefix("/model ").strip())
+            else:
+                await self._session.send(line, mode="immediate")
         except HeadraceError as error:
             self._screen.note(f"Error: {printable(str(error))}", "red")

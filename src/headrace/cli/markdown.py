@@ -31,7 +31,7 @@ class GrowingMarkdown:
         return text
 
     def take_finished(self) -> str:
-        """Every block but the last. A long block is looked at ever less often, which keeps the work linear."""
+        """Every block but the last. A long block is looked at ever less often, to keep the work linear."""
         text = self._text()
         if len(text) < self._next_look:
             return ""

@@ -22,6 +22,7 @@ from .transcript import Transcript
 @click.argument("prompt", required=False)
 @click.option(
     "--output-format",
+    "form",
     type=click.Choice(["text", "json", "stream-json"]),
     default="text",
     help="json is the result alone; stream-json is a line for each message.",
@@ -29,12 +30,12 @@ from .transcript import Transcript
 @click.option("--include-partial-messages", is_flag=True, help="With stream-json, add a line for each token.")
 @agent_options
 @resume_options
-def run(prompt: str | None, options: AgentOptions, output_format: str) -> None:
-    """Answer one PROMPT, using tools in the current folder. Without PROMPT, it is read from standard input."""
+def run(prompt: str | None, options: AgentOptions, form: str) -> None:
+    """Answer one PROMPT, using tools in the current folder. Without one, standard input is read."""
     prompt = read_prompt(prompt)
-    if output_format == "text":
+    if form == "text":
         sys.exit(asyncio.run(_as_text(prompt, options)))
-    sys.exit(asyncio.run(_as_json(prompt, options, every_message=output_format == "stream-json")))
+    sys.exit(asyncio.run(_as_json(prompt, options, every_message=form == "stream-json")))
 
 
 async def _as_json(prompt: str, options: AgentOptions, *, every_message: bool) -> int:

@@ -1,4 +1,4 @@
-"""A session's events as a person reads them, when the output is a pipe. `Screen` adds what a terminal can do."""
+"""A session's events as plain text, for a pipe. `Screen` adds what a terminal can do."""
 
 from __future__ import annotations
 

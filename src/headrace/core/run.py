@@ -93,7 +93,9 @@ class Run:
         self.stepwise = False
         """Wait for the reader before each step."""
         self.tap: Callable[[Sequence[AgentStreamEvent]], None] | None = None
-        """Given each batch of content before the chain is."""
+        """Given each batch of the model's events before the chain is."""
+        self.witness: Callable[[Sequence[LogEvent]], None] | None = None
+        """Given every event, lifecycle ones too, before the chain is."""
         self.raw_texts: set[str] = parent.raw_texts if parent else set()
         """Parts as the model wrote them, by which a face knows whether a processor rewrote one."""
         self.inbox: list[UserPromptPart] = []
@@ -174,11 +176,15 @@ class Run:
     # For the steps.
 
     def record(self, event: LogEvent) -> None:
+        if self.witness:
+            self.witness((event,))
         head = self.chain.head
         (self.log if head.closed and isinstance(event, LifecycleEvent) else head).append(event)
 
     async def emit(self, events: Sequence[AgentStreamEvent]) -> None:
         """Like `record`, but it waits while the readers are behind."""
+        if self.witness:
+            self.witness(events)
         if self.tap:
             self.tap(events)
         if self.chain or self.parent:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -38,6 +39,27 @@ def _invalid(problems: list[tuple[Any, str]]) -> ModelRetry:
     return ModelRetry("\n".join(["Validation failed:", *lines, "Fix this and try again."]))
 
 
+def _for_pydantic(annotation: Any, within: tuple[Any, ...] = ()) -> Any:
+    """Before Python 3.12, Pydantic takes a `TypedDict` only from `typing_extensions`."""
+    import typing_extensions
+
+    if typing_extensions.is_typeddict(annotation) and annotation not in within:
+        hints = typing.get_type_hints(annotation, include_extras=True)
+        fields = {key: _for_pydantic(hint, (*within, annotation)) for key, hint in hints.items()}
+        if fields == hints and not typing.is_typeddict(annotation):
+            return annotation
+        twin = typing.cast(Any, typing_extensions.TypedDict)(annotation.__name__, fields)
+        for name in ("__doc__", "__required_keys__", "__optional_keys__", "__pydantic_config__"):
+            setattr(twin, name, getattr(annotation, name, {}))
+        return twin
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    converted = tuple(_for_pydantic(argument, within) for argument in arguments)
+    if converted == arguments:
+        return annotation
+    generic: Any = typing.Union if origin is types.UnionType else origin
+    return generic[converted[0] if len(converted) == 1 else converted]
+
+
 class TypeShape:
     """Any type that Pydantic understands."""
 
@@ -49,7 +71,9 @@ class TypeShape:
         from pydantic import PydanticUserError, TypeAdapter
 
         try:
-            return TypeAdapter(self.annotation)
+            return TypeAdapter(
+                _for_pydantic(self.annotation) if sys.version_info < (3, 12) else self.annotation
+            )
         except PydanticUserError as error:
             raise UserError(f"{self.annotation!r} cannot be read from JSON: {error.message}") from None
 

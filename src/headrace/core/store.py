@@ -26,6 +26,12 @@ class SessionInfo(Record, frozen=True):
     """Every prompt before this cursor has had its outcome."""
     closed: bool = True
     """False while it is open, and so also after a crash."""
+    mark: str | None = None
+    """How far a durable run has published. Such a run claims its session only while it writes."""
+
+    @property
+    def under_way(self) -> bool:
+        return self.idle_cursor < self.cursor
 
     @property
     def start_time(self) -> datetime:
@@ -101,9 +107,9 @@ class Store(ABC):
 
     async def wait(self, session_id: str, after: int) -> None:
         """Return when there may be entries above `after`. Returning early does no harm."""
-        await asyncio.sleep(
-            self.poll_interval if await self.is_claimed(session_id) else 10 * self.poll_interval
-        )
+        info = await self.info(session_id)
+        if info.cursor <= after:
+            await asyncio.sleep(self.poll_interval * (1 if info.under_way or not info.closed else 10))
 
 
 def not_found(session_id: str) -> SessionNotFound:

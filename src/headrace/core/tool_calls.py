@@ -61,7 +61,8 @@ async def run_tool_calls(run: Run, response: ModelResponse) -> Answer | None:
     functions = [pending for pending in batch if not pending.is_output]
     run.config.limits.check_tool_calls(run.usage, sum(pending.call is not None for pending in functions))
     try:
-        await run.emit([_announcement(pending) for pending in batch])
+        for pending in batch:
+            run.record(_announcement(pending))
         run.record(ToolsStart())
         await run.chain.drained()
         for group in _concurrent_groups(functions):

@@ -68,9 +68,10 @@ class Agent(Generic[DepsT, OutputT]):
         deps_type: type[DepsT] | None = None,
         **options: Any,
     ) -> None:
-        """`options` are the fields of `AgentOptions`. `deps_type` is only for type checkers."""
+        """`options` are the fields of `AgentOptions`."""
         self.options = AgentOptions(model, output_type=output_type, **BARE | options)
         """Give these to `query()` to run this agent there."""
+        self.deps_type = deps_type
         self._config: RunConfig | None = None
 
     @classmethod

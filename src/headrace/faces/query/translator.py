@@ -16,6 +16,7 @@ from ...core.usage import RunUsage
 from ...exceptions import OutputRetriesExceeded, UsageLimitExceeded
 from ...messages.record import to_plain, well_formed
 from ..session.engine import Engine, Ticket
+from ..session.narrator import describe
 from ..view import PartCut, Passage, Speaker
 from .messages import (
     AssistantMessage,
@@ -311,7 +312,9 @@ class Translator:
                 result.result = self._engine.mask(run.output) if changed else "".join(main.texts)
         else:
             result.subtype, result.stop_reason = _error_subtype(error), None if error else "interrupted"
-            result.errors = [self._engine.describe(error).message if error else "The run was interrupted."]
+            result.errors = [
+                describe(error, self._engine.mask).message if error else "The run was interrupted."
+            ]
         self._begin_prompt()
         return result
 

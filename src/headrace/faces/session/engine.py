@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import re
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -23,10 +22,10 @@ from ...core.conversation import Conversation
 from ...core.log import Log
 from ...core.model import Model, ModelSettings
 from ...core.run import Run
-from ...core.store import Store
+from ...core.store import SessionInfo, Store
 from ...core.tasks import join
 from ...core.usage import RunUsage
-from ...exceptions import HeadraceError, ModelError, StoreError, UserError
+from ...exceptions import SessionBusy, StoreError, UserError
 from ...messages.parts import user_prompt_part
 from ...messages.record import well_formed
 from ..assemble import assemble
@@ -34,7 +33,7 @@ from ..options import AgentOptions
 from ..view import Passage, Speaker, View
 from . import payloads as p
 from .events import SessionEvent
-from .narrator import Narrator
+from .narrator import Narrator, announce, describe
 from .opening import claim_session
 from .recorder import Recorder
 from .recovery import loose_ends
@@ -43,7 +42,9 @@ from .stored import Queued, Settled, read_events, read_history
 Mode: TypeAlias = Literal["enqueue", "immediate"]
 
 MAX_PENDING = 1000
-TITLE_LENGTH = 80
+
+_OUR_OWN = frozenset([m.ModelCallEnd, m.PromptSteered, m.TaskChanged, m.RunEnd])
+_closing: set[asyncio.Task[list[Passage]]] = set()
 
 
 class Nudge(m.LifecycleEvent, frozen=True, tag="nudge"):
@@ -104,7 +105,7 @@ class Engine:
             assemble(options)  # A mistake in the options must not leave an empty session behind.
         async with AsyncExitStack() as exits:
             await exits.enter_async_context(store)
-            recorder = Recorder(store, info := await claim_session(store, options, user))
+            recorder = Recorder(store, info := await _claim(store, options, user))
             exits.push_async_callback(recorder.close)
             if options.cwd is None and Path(info.cwd).is_dir():
                 options = dataclasses.replace(options, cwd=info.cwd)
@@ -152,7 +153,7 @@ class Engine:
             recorder.add(data, Speaker((), start or None))
         for queued in waiting:
             if (id := queued.prompt.id) and id not in unanswered and not queued.carried:
-                self._announce(queued.prompt, "queued")
+                announce(self.recorder, queued.prompt, "queued", self.mask)
                 unanswered.append(id)
             recorder.remember(Queued(queued.prompt, carried=True))
         if unanswered:
@@ -228,23 +229,8 @@ class Engine:
     def nudge(self) -> None:
         self._log.append(Nudge())
 
-    def _announce(self, prompt: m.UserPromptPart, delivery: Literal["idle", "steering", "queued"]) -> None:
-        text = self.mask(prompt.text)
-        files = (
-            [item for item in prompt.content if not isinstance(item, str)]
-            if prompt.content != prompt.text
-            else []
-        )
-        attachments = [f.media_type if isinstance(f, m.BinaryContent) else self.mask(f.url) for f in files]
-        self.recorder.add(p.UserMessageData(prompt.id or "", text, delivery, attachments or None))
-        if not self.recorder.info.summary and (
-            title := " ".join(text[: 10 * TITLE_LENGTH].split())[:TITLE_LENGTH]
-        ):
-            self.recorder.update(summary=title)
-            self.recorder.add(p.SessionTitleChangedData(title))
-
     def _start(self, ticket: Ticket, delivery: Literal["idle", "queued"]) -> None:
-        self._announce(ticket.prompt, delivery)
+        announce(self.recorder, ticket.prompt, delivery, self.mask)
         prompts, self._carried = [*self._carried, ticket.prompt], []
         self.run = ticket.run = run = Run(
             self.config,
@@ -317,7 +303,7 @@ class Engine:
             case m.PromptSteered(prompt):
                 self._active.append(self._steering.pop(prompt.id))
                 self.recorder.add(p.PendingMessagesModifiedData(self.pending))
-                self._announce(prompt, "steering")
+                announce(self.recorder, prompt, "steering", self.mask)
             case m.TaskChanged(task_id, status, description):
                 self._tasks[task_id] = p.BackgroundTask(task_id, self.mask(description), status)
                 self.recorder.add(p.SessionBackgroundTasksChangedData(list(self._tasks.values())))
@@ -338,7 +324,7 @@ class Engine:
             ticket = self._queue.popleft()
             self.recorder.add(p.PendingMessagesModifiedData(self.pending))
             if self.closing:
-                self._announce(ticket.prompt, "queued")
+                announce(self.recorder, ticket.prompt, "queued", self.mask)
                 self._settle([ticket], outcome := "aborted")
             else:
                 self._start(ticket, "queued")
@@ -356,7 +342,7 @@ class Engine:
     ) -> None:
         add, usage, ids = self.recorder.add, self._usage, [ticket.id for ticket in tickets]
         if error:
-            add(self.describe(error))
+            add(describe(error, self.mask))
         elif outcome == "aborted":
             add(p.AbortData("shutdown" if self.closing else "user_initiated"))
         if self._listened:
@@ -370,14 +356,6 @@ class Engine:
         for ticket in tickets:
             ticket.outcome, ticket.error, ticket.reply = outcome, error, reply
         self.settled += tickets
-
-    def describe(self, error: BaseException) -> p.SessionErrorData:
-        name = type(error).__name__
-        kind = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.removesuffix("Error") or name).lower()
-        message = self.mask(str(error) if isinstance(error, HeadraceError) else f"{name}: {error}")
-        if isinstance(error, ModelError):
-            return p.SessionErrorData(kind, message, error.status_code, error.request_id)
-        return p.SessionErrorData(kind, message)
 
     async def _save(self) -> bool:
         """If the store fails, the session ends as if its process had died, but its listeners are told."""
@@ -406,7 +384,10 @@ class Engine:
         """Stop everything, store the rest and give up the claim. Cancelling this does not cut it short."""
         self.closing = True
         self.abort()
-        self._closed = self._closed or asyncio.create_task(self._close())
+        if not self._closed:
+            _closing.add(closed := asyncio.create_task(self._close()))
+            closed.add_done_callback(_closing.discard)
+            self._closed = closed
         await join([self._closed])
         return [] if self._closed.cancelled() else self._closed.result()
 
@@ -435,4 +416,13 @@ class Engine:
         return passages
 
 
-_OUR_OWN = frozenset([m.ModelCallEnd, m.PromptSteered, m.TaskChanged, m.RunEnd])
+async def _claim(store: Store, options: AgentOptions, user: str | None) -> SessionInfo:
+    try:
+        return await claim_session(store, options, user)
+    except SessionBusy:
+        # After a `break`, asyncio closes a `query()` a few turns of the loop later. Let that finish.
+        for _ in range(3):
+            await asyncio.sleep(0)
+        if closing := [task for task in list(_closing) if task.get_loop() is asyncio.get_running_loop()]:
+            await asyncio.wait(closing)
+        return await claim_session(store, options, user)

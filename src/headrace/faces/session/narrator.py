@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from ... import messages as m
 from ...core.response_writer import text_of
+from ...exceptions import HeadraceError, ModelError
 from ...messages.record import Record, to_plain, well_formed
 from ..view import PartCut, Speaker
 from . import payloads as p
 from .events import SessionEvent
 from .recorder import Recorder
+
+TITLE_LENGTH = 80
 
 
 class Reply(msgspec.Struct):
@@ -49,7 +53,7 @@ class Narrator:
         self._mask = mask
         self._deltas = deltas
         self._token_limit = token_limit
-        self._reply = Reply()
+        self.reply = Reply()
         self._turn_id = ""
         self._started: set[str] = set()
         self._began = time.monotonic()
@@ -61,26 +65,26 @@ class Narrator:
         return self._recorder.add(data, self._speaker)
 
     def tell(self, events: list[m.LogEvent]) -> None:
-        counted = self._reply.size
+        counted = self.reply.size
         for event in events:
             if type(event) is m.PartDeltaEvent:
                 if self._deltas:
                     self._delta(event.index, event.delta)
                 continue
-            if self._reply.size > counted:
-                self._add(p.AssistantStreamingDeltaData(self._reply.size))
+            if self.reply.size > counted:
+                self._add(p.AssistantStreamingDeltaData(self.reply.size))
             if (
                 data := self._lifecycle(event)
                 if isinstance(event, m.LifecycleEvent)
                 else self._content(event)
             ):
                 self._add(data)
-            counted = self._reply.size
-        if self._reply.size > counted:
-            self._add(p.AssistantStreamingDeltaData(self._reply.size))
+            counted = self.reply.size
+        if self.reply.size > counted:
+            self._add(p.AssistantStreamingDeltaData(self.reply.size))
 
     def _delta(self, index: int, delta: m.ModelResponsePartDelta) -> None:
-        reply = self._reply
+        reply = self.reply
         data: Record
         if type(delta) is m.TextPartDelta:
             data = p.AssistantMessageDeltaData(
@@ -99,19 +103,19 @@ class Narrator:
         self._recorder.add(data, self._speaker)
 
     def _start_message(self) -> str:
-        self._reply.message_id = message_id = self._recorder.next_id()
+        self.reply.message_id = message_id = self._recorder.next_id()
         self._add(p.AssistantMessageStartData(message_id))
         return message_id
 
     def _start_part(self, index: int, part: m.ModelResponsePart) -> None:
-        if self._reply.told:
-            self._reply = Reply(whole=self._reply.whole)  # A processor held this back past its turn.
+        if self.reply.told:
+            self.reply = Reply(whole=self.reply.whole)  # A processor held this back past its turn.
         if not self._deltas:
             return
         text = text_of(part)
-        size = self._reply.size + len(text.encode())
+        size = self.reply.size + len(text.encode())
         if isinstance(part, m.ToolCallPart):
-            self._reply.calls[index] = part
+            self.reply.calls[index] = part
             delta: m.ModelResponsePartDelta = m.ToolCallPartDelta(args_delta=text)
         elif text and isinstance(part, m.TextPart | m.ThinkingPart):
             delta = m.TextPartDelta(text) if isinstance(part, m.TextPart) else m.ThinkingPartDelta(text)
@@ -122,12 +126,12 @@ class Narrator:
 
     def _end_part(self, part: m.ModelResponsePart) -> None:
         if isinstance(part, m.TextPart):
-            self._reply.texts.append(part.content)
+            self.reply.texts.append(part.content)
         elif isinstance(part, m.ThinkingPart):
-            self._reply.thoughts.append(part.content)
+            self.reply.thoughts.append(part.content)
 
     def _tell_reply(self) -> None:
-        reply = self._reply
+        reply = self.reply
         content, reasoning = "".join(reply.texts), "".join(reply.thoughts)
         if reply.told or not (reply.whole or content or reasoning or reply.requests or reply.message_id):
             return
@@ -159,11 +163,11 @@ class Narrator:
             case m.PartEndEvent(_, part):
                 self._end_part(part)
             case m.FunctionToolCallEvent(call):
-                self._reply.requests.append(
+                self.reply.requests.append(
                     p.ToolRequest(call.tool_call_id, call.tool_name, call.args_as_dict())
                 )
             case m.OutputToolCallEvent(call):
-                self._reply.texts += ["\n\n" if self._reply.texts else "", call.args_as_json_str()]
+                self.reply.texts += ["\n\n" if self.reply.texts else "", call.args_as_json_str()]
             case m.FunctionToolResultEvent(result):
                 self._tool_start(result.tool_call_id, result.tool_name)
                 self._started.remove(result.tool_call_id)
@@ -191,11 +195,11 @@ class Narrator:
                 self._end_part(part)
             case m.TurnStart(turn, length):
                 self._tell_reply()
-                self._reply, self._turn_id = Reply(), str(turn)
+                self.reply, self._turn_id = Reply(), str(turn)
                 self._add(p.AssistantTurnStartData(self._turn_id))
                 return p.SessionUsageInfoData(self._token_limit, self.context_tokens, length)
             case m.ModelCallStart(_, model):
-                self._reply.whole = False
+                self.reply.whole = False
                 return p.ModelCallStartData(self._turn_id, model)
             case m.ModelCallRetry(model, attempt, retries, delay, error, status):
                 return p.ModelCallRetryData(
@@ -204,7 +208,7 @@ class Narrator:
             case m.ModelCallEnd():
                 return self._usage(event)
             case m.Retracted(reason):
-                reply, self._reply, self.last_message = self._reply, Reply(), None
+                reply, self.reply, self.last_message = self.reply, Reply(), None
                 if reply.message_id or reply.reasoning_id or reply.calls:
                     return p.AssistantMessageRetractedData(
                         reply.message_id, reply.reasoning_id, self._mask(reason)
@@ -243,7 +247,7 @@ class Narrator:
         return None
 
     def _usage(self, event: m.ModelCallEnd) -> Record:
-        self._reply.whole, self._reply.finish_reason = True, event.finish_reason
+        self.reply.whole, self.reply.finish_reason = True, event.finish_reason
         self.context_tokens = event.usage.total_tokens
         self._tokens += event.usage.total_tokens
         waited = event.time_to_first_token
@@ -266,6 +270,35 @@ class Narrator:
         return p.SubagentCompletedData(
             start.parent_tool_use_id, start.name, start.name, duration, self._tokens, self._tool_calls
         )
+
+
+def announce(
+    recorder: Recorder,
+    prompt: m.UserPromptPart,
+    delivery: Literal["idle", "steering", "queued"],
+    mask: Callable[[str], str],
+) -> None:
+    """A prompt's `user.message`. The first also gives the session its title."""
+    text = mask(prompt.text)
+    files = (
+        []
+        if isinstance(prompt.content, str)
+        else [item for item in prompt.content if not isinstance(item, str)]
+    )
+    attachments = [file.media_type if isinstance(file, m.BinaryContent) else mask(file.url) for file in files]
+    recorder.add(p.UserMessageData(prompt.id or "", text, delivery, attachments or None))
+    if not recorder.info.summary and (title := " ".join(text[: 10 * TITLE_LENGTH].split())[:TITLE_LENGTH]):
+        recorder.update(summary=title)
+        recorder.add(p.SessionTitleChangedData(title))
+
+
+def describe(error: BaseException, mask: Callable[[str], str]) -> p.SessionErrorData:
+    name = type(error).__name__
+    kind = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.removesuffix("Error") or name).lower()
+    message = mask(str(error) if isinstance(error, HeadraceError) else f"{name}: {error}")
+    if isinstance(error, ModelError):
+        return p.SessionErrorData(kind, message, error.status_code, error.request_id)
+    return p.SessionErrorData(kind, message)
 
 
 def tool_completion(result: m.ToolReturnPart) -> p.ToolExecutionCompleteData:

@@ -9,7 +9,7 @@ from uuid import uuid4
 from msgspec.structs import replace
 
 from ...core.store import SessionInfo, Store
-from ...exceptions import UserError
+from ...exceptions import SessionBusy, UserError
 from ..assemble import cwd_of
 from ..options import AgentOptions
 from .stored import PAGE
@@ -17,7 +17,7 @@ from .stored import PAGE
 _SESSION_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.:@-]{0,127}")
 
 
-def _new_id(chosen: str | None) -> str:
+def checked_id(chosen: str | None) -> str:
     if chosen is not None and not _SESSION_ID.fullmatch(chosen):
         raise UserError(
             f"The session id {chosen[:200]!r} must be 1 to 128 letters, digits or any of _ - . : @"
@@ -31,12 +31,16 @@ async def claim_session(store: Store, options: AgentOptions, user: str | None = 
     if not earlier and options.continue_conversation:
         latest = await store.sessions(cwd=str(cwd_of(options)), user=user, limit=1)
         earlier = latest[0].session_id if latest else None
+    if earlier and options.fork_session:
+        return await store.claim(await fork(store, earlier, options.session_id))
     if earlier:
-        return await store.claim(
-            await fork(store, earlier, options.session_id) if options.fork_session else earlier
-        )
+        info = await store.claim(earlier)
+        if info.mark and info.closed and info.under_way:
+            await store.release(earlier)
+            raise SessionBusy(f"A durable run is driving the session {earlier!r}. Watch it, or fork it.")
+        return info
     now = time.time()
-    info = SessionInfo(_new_id(options.session_id), str(cwd_of(options)), now, now, user=user)
+    info = SessionInfo(checked_id(options.session_id), str(cwd_of(options)), now, now, user=user)
     await store.create(info)
     return info
 
@@ -55,8 +59,9 @@ async def fork(store: Store, session_id: str, new_id: str | None = None) -> str:
             break
     now = time.time()
     copy = replace(
-        source, session_id=_new_id(new_id), created=now, modified=now, cursor=max(source.cursor, after)
+        source, session_id=checked_id(new_id), created=now, modified=now, cursor=max(source.cursor, after)
     )
+    copy = replace(copy, mark=None, closed=source.closed and not source.under_way)
     await store.create(copy)
     try:
         await store.append(copy, events, history)

@@ -149,6 +149,8 @@ class AssistantMessageRetractedData(Record, frozen=True):
     message_id: str | None
     reasoning_id: str | None
     reason: str
+    tool_call_id: str | None = None
+    """A durable engine runs this call again, so its partial output is what to remove."""
 
 
 # Completion.

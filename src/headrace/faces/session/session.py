@@ -19,6 +19,7 @@ from ...messages import ModelMessage, UserContent
 from .attachments import Attachment, load
 from .engine import Engine, Mode, Ticket
 from .events import SessionEvent
+from .narrator import describe
 from .stored import read_events
 
 SessionEventHandler: TypeAlias = Callable[[SessionEvent], object]
@@ -141,7 +142,7 @@ class Session:
             await self._until_reported([ticket])
         if ticket.error:
             raise SessionError(
-                f"Session error: {self._engine.describe(ticket.error).message}"
+                f"Session error: {describe(ticket.error, self._engine.mask).message}"
             ) from ticket.error
         if ticket.outcome != "finished":
             raise RunCancelled(messages=self.all_messages())

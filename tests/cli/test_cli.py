@@ -1,0 +1,196 @@
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+from click.testing import CliRunner
+
+from headrace.cli import main
+from headrace.cli.markdown import GrowingMarkdown
+from tests.loopback import STALL, Loopback, calls, deltas, status, text
+
+HOSTILE = "a\x1b]0;title\x07b\x1b[2Jc\x9b1md\re"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text("tide")
+
+
+def headrace(*arguments, replies=(), input=None):
+    with Loopback(*replies) as server:
+        result = CliRunner().invoke(main, arguments, env=server.env, input=input, catch_exceptions=False)
+    result.requests = [request.json for request in server.requests]
+    return result
+
+
+def test_a_pipe_gets_plain_text_and_tools_go_to_standard_error():
+    result = headrace("run", "List", replies=[calls(("Glob", {"pattern": "*"})), text("**One** ", "file.")])
+    assert (result.exit_code, result.stdout) == (0, "**One** file.\n")
+    assert "Glob(*)" in result.stderr
+    assert "notes.txt" in result.requests[1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize("allowed", [[], ["--allowed-tools", "Read,Bash(touch *)"]])
+def test_a_command_runs_only_if_allowed(allowed):
+    headrace("run", "go", *allowed, replies=[calls(("Bash", {"command": "touch made"})), text("ok")])
+    assert os.path.exists("made") == bool(allowed)
+
+
+def test_json_formats():
+    replies = [calls(("Glob", {"pattern": "*"})), text("a", "b")]
+    result = headrace(
+        "run", "go", "--output-format", "stream-json", "--include-partial-messages", replies=replies
+    )
+    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [line["type"] for line in lines] == [
+        "system",
+        "assistant",
+        "user",
+        *["stream_event"] * 4,
+        "assistant",
+        "result",
+    ]
+    assert lines[1]["message"]["content"][0]["type"] == "tool_use"
+    only = headrace("run", "--output-format", "json", replies=[text("a")], input="\ufeffpiped é\r\n")
+    assert json.loads(only.stdout)["result"] == "a"
+    assert only.requests[0]["messages"][-1]["content"] == "piped é\n"
+
+
+@pytest.mark.parametrize("form", ["text", "json", "stream-json"])
+@pytest.mark.parametrize(
+    ("arguments", "reply", "told"),
+    [
+        ([], status(401, "Bad key dummy-key"), "OPENAI_API_KEY"),
+        ([], deltas("Half"), "ended"),
+        (["--model", "nobody:x"], [], "nobody"),
+        (["--resume", "gone"], [], "no session"),
+    ],
+)
+def test_a_failure_is_one_message_and_a_non_zero_exit(form, arguments, reply, told):
+    result = headrace("run", "go", "--output-format", form, *arguments, replies=[reply])
+    assert (result.exit_code, result.stderr.count("Error:"), told in result.stderr) == (1, 1, True)
+    assert "dummy-key" not in result.output
+
+
+def test_the_token_limit_is_reported():
+    assert "token limit" in headrace("run", "go", replies=[text("Half", reason="length")]).stderr
+
+
+@pytest.mark.parametrize("arguments", [["run"], ["run", "--output-format", "stream-json"], ["events"]])
+def test_escape_sequences_never_get_out(arguments):
+    result = headrace(*arguments, HOSTILE, replies=[calls((HOSTILE, {HOSTILE: HOSTILE})), text(*HOSTILE)])
+    session_id = headrace("sessions", "list").stdout.split()[0]
+    others = [
+        headrace("sessions", *rest).output
+        for rest in (["list"], ["show", session_id], ["export", session_id])
+    ]
+    assert not set("\x1b\x07\x9b\r") & set("".join([result.output, *others]))
+
+
+def test_events_are_numbered_counted_filtered_and_grouped():
+    listing = headrace("events", "go", replies=[text("a", "b", "c")]).stdout
+    assert "session.start" in listing.splitlines()[0]
+    assert "x 3" in next(line for line in listing.splitlines() if "message_delta" in line)
+    assert "Time to first token" in listing
+    grouped = headrace("events", "go", "--filter", "assistant.turn", "--by-phase", replies=[text("a")]).stdout
+    assert [line.split()[-1] for line in grouped.splitlines() if "Phase" in line] == ["turn", "completion"]
+    assert "session." not in grouped
+
+
+def test_chat_continue_and_the_sessions_commands():
+    assert headrace("chat", replies=[text("1"), text("2")], input="one\n\ntwo\n").stdout == "1\n2\n"
+    assert len(headrace("run", "three", "--continue", replies=[text("3")]).requests[0]["messages"]) == 6
+    (line,) = headrace("sessions", "list").stdout.splitlines()
+    assert line.endswith("one")
+    assert "three" in headrace("sessions", "show", line[:8]).stdout
+    assert (
+        json.loads(headrace("sessions", "export", line[:8]).stdout.splitlines()[0])["type"] == "session.start"
+    )
+    assert headrace("sessions", "delete", line[:8]).exit_code == 0
+    assert headrace("sessions", "show", line[:8]).exit_code == 1
+
+
+def test_markdown_is_parted_into_whole_blocks_however_it_arrives():
+    blocks = [
+        "# Title\n\n",
+        "```\na\n\nb\n```\n\n",
+        "1. one\n\n   more\n2. two\n\n",
+        "a | b\n-|-\n1 | 2\n\n",
+        "End.\n",
+    ]
+    markdown, finished = GrowingMarkdown(), []
+    for letter in "".join(blocks):
+        markdown.add(letter)
+        finished.append(markdown.take_finished())
+    pieces = [*filter(None, finished), markdown.take_all()]
+    ends = {len("".join(blocks[: n + 1])) for n in range(len(blocks))}
+    assert "".join(pieces) == "".join(blocks)
+    assert len(pieces) > 2
+    assert {len("".join(pieces[: n + 1])) for n in range(len(pieces))} <= ends
+
+
+class Terminal:
+    """The real command on a pseudo-terminal."""
+
+    def __init__(self, server, *arguments):
+        self.master, slave = pty.openpty()
+        env = os.environ | server.env | {"TERM": "xterm", "COLUMNS": "100", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        command = [sys.executable, "-m", "headrace", *arguments]
+        self.process = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave, env=env)
+        os.close(slave)
+        self.output = b""
+
+    def expect(self, text):
+        while text.encode() not in self.output:
+            assert select.select([self.master], [], [], 30)[0], self.output
+            self.output += os.read(self.master, 65536)
+
+    def type(self, keys):
+        os.write(self.master, keys.encode())
+
+    def finish(self):
+        with suppress(OSError):
+            self.expect("\0")
+        os.close(self.master)
+        assert b"Traceback" not in self.output
+        return self.process.wait()
+
+
+def test_on_a_terminal_it_asks_renders_and_stops_cleanly():
+    with Loopback(
+        calls(("Bash", {"command": "touch made"})), [*deltas("**Bold** List<int>", HOSTILE), STALL]
+    ) as server:
+        terminal = Terminal(server, "run", "go")
+        terminal.expect("Allow?")
+        terminal.type("y\r")
+        terminal.expect("\x1b[1mBold\x1b[0m List<int>")
+        terminal.process.send_signal(signal.SIGINT)
+        assert terminal.finish() == 130
+    assert os.path.exists("made")
+    assert b"]0;title" not in terminal.output
+
+
+def test_chat_on_a_terminal_is_steered_and_stopped():
+    with Loopback([*deltas("Thinking aloud"), STALL], text("Steered.")) as server:
+        terminal = Terminal(server, "chat")
+        terminal.expect(">")
+        terminal.type("first\r")
+        terminal.expect("Thinking aloud")
+        terminal.type("second\r")
+        terminal.expect("> second")
+        terminal.type("\x03")
+        terminal.expect("Steered.")
+        terminal.type("\x04")
+        assert terminal.finish() == 0
+    assert [m["content"] for m in server.requests[1].json["messages"][1:]] == [
+        "first",
+        "Thinking aloud",
+        "second",
+    ]
