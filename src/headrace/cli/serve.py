@@ -1,0 +1,80 @@
+"""`headrace serve`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+import socket
+from contextlib import suppress
+
+import click
+
+from ..exceptions import UserError, needs_extra
+from ..faces.options import AgentOptions
+from .common import agent_options, keywords
+
+
+@click.command()
+@agent_options
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 for any.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="A name that the server goes by.")
+@click.option("--allow-origin", multiple=True, metavar="URL", help="A site whose pages may call it.")
+@click.option("--max-runs", type=click.IntRange(min=1), default=1000, show_default=True, help="At one time.")
+def serve(
+    options: AgentOptions,
+    host: str,
+    port: int,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    max_runs: int,
+) -> None:
+    """Serve sessions over HTTP, with a chat page. Callers need HEADRACE_TOKEN, or the token in the link."""
+    with needs_extra("server"):
+        import uvicorn
+    from ..server import BearerToken, Limits, Server
+
+    # Commands that the model runs must not inherit it, or they could approve themselves.
+    given = os.environ.pop("HEADRACE_TOKEN", None)
+    token = given or secrets.token_urlsafe(24)
+    limits = Limits(max_runs=max_runs)
+    app = Server(
+        authenticate=BearerToken(token),
+        allowed_hosts=[host, *allow_host],
+        allowed_origins=allow_origin,
+        limits=limits,
+        **keywords(options),
+    )
+    config = uvicorn.Config(
+        app,
+        lifespan="on",
+        log_level="warning",
+        access_log=False,
+        ws_max_size=limits.max_body_bytes,
+        ws_per_message_deflate=False,  # It would compress each batch again for every viewer.
+        timeout_graceful_shutdown=int(limits.shutdown_grace) + 3,
+    )
+
+    async def run(listener: socket.socket) -> None:
+        address = f"[{host}]" if ":" in host else host
+        link = f"http://{address}:{listener.getsockname()[1]}/#token="
+        async with app:
+            click.echo(f"Headrace is serving at {link}{'<HEADRACE_TOKEN>' if given else token}")
+            await uvicorn.Server(config).serve([listener])
+
+    runner = asyncio.Runner(loop_factory=config.get_loop_factory())
+    with _listen(host, port) as listener, suppress(KeyboardInterrupt), runner:
+        runner.run(run(listener))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise UserError(f"Cannot listen on {host}:{port}: {error.strerror}. Try --port or --host.") from error
+    # Connections inherit it. Otherwise a small frame waits for the one before to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

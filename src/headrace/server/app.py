@@ -1,0 +1,185 @@
+"""The ASGI app: its life, and what every request passes through."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router, WebSocketRoute
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocket
+
+from . import routes
+from .auth import Authenticate, BearerToken, Gate
+from .commands import Refusal
+from .hub import Hub, Limits
+from .websocket import converse
+from .wire import json_response
+
+if TYPE_CHECKING:
+    from ..faces.agent import Agent
+
+Endpoint: TypeAlias = Callable[[Hub, Request, str | None], Awaitable[Response]]
+
+PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "cache-control": "no-cache",
+    "referrer-policy": "no-referrer",
+    "x-content-type-options": "nosniff",
+    "x-dns-prefetch-control": "off",
+}
+
+
+class Server:
+    """An ASGI app that runs sessions of one agent. Run it by itself, or mount it and pass on `lifespan`."""
+
+    def __init__(
+        self,
+        agent: Agent[Any, Any] | None = None,
+        *,
+        authenticate: Authenticate,
+        allowed_hosts: Sequence[str] = (),
+        allowed_origins: Sequence[str] = (),
+        limits: Limits | None = None,
+        **options: Any,
+    ) -> None:
+        """`options` are fields of `AgentOptions`. They override those of `agent`.
+
+        Args:
+            authenticate: Given a request or WebSocket, returns the caller's id, or None to refuse it.
+            allowed_hosts: Names that the server goes by, besides `localhost`. `*` is a wildcard.
+            allowed_origins: Other sites whose pages may call it.
+        """
+        self._gate = Gate(authenticate, allowed_hosts, allowed_origins)
+        self._hub = Hub(agent, options, limits or Limits())
+        self._starting: asyncio.Task[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._files = StaticFiles(directory=Path(__file__).with_name("static"), check_dir=False)
+        endpoints = [*routes.NATIVE, ("POST", "/sessions/{id}/viewer", self._grant_cookie)]
+        self._app: ASGIApp = Router(
+            [
+                *(Route(path, self._guarded(each), methods=[method]) for method, path, each in endpoints),
+                WebSocketRoute("/sessions/{id}/ws", self._websocket),
+                Route("/", self._page),
+                Route("/static/{file:path}", self._page),
+            ],
+            lifespan=self.lifespan,
+        )
+        if origins := self._gate.origins:
+            self._app = CORSMiddleware(self._app, origins, ["*"], ["*"], allow_credentials=True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    # Its life.
+
+    async def __aenter__(self) -> Self:
+        self._starting = self._starting or asyncio.create_task(self._hub.start())
+        try:
+            await asyncio.shield(self._starting)
+        except Exception:
+            self._starting = None
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.shield(self._close())
+
+    def _close(self) -> asyncio.Task[None]:
+        self._closing = self._closing or asyncio.create_task(self._hub.close())
+        return self._closing
+
+    @asynccontextmanager
+    async def lifespan(self, _: object = None) -> AsyncIterator[None]:
+        """For `FastAPI(lifespan=...)`, since a mounted app is not told of start-up and shutdown."""
+        # An ASGI server ends the lifespan only when all responses have ended, and ours never would.
+        with _also_on_exit_signals(self._close):
+            async with self:
+                yield
+
+    # Its requests.
+
+    def _guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
+        async def guarded(request: Request) -> Response:
+            try:
+                return await endpoint(self._hub, request, await self._admit(request))
+            except ClientDisconnect:
+                return Response(status_code=400)
+            except Exception as error:
+                return _refuse(error)
+
+        return guarded
+
+    async def _admit(self, connection: HTTPConnection) -> str | None:
+        user = await self._gate.user(connection)
+        await self.__aenter__()
+        if self._closing and self._closing.done():
+            raise Refusal(503, "The server is shutting down.")
+        return user
+
+    async def _websocket(self, socket: WebSocket) -> None:
+        try:
+            info = await self._hub.find(await self._admit(socket), socket.path_params["id"])
+            after = routes.cursor_of(socket, info)
+        except Exception as error:
+            if "websocket.http.response" in socket.scope.get("extensions", ()):
+                return await socket.send_denial_response(_refuse(error))
+            return await socket.close()
+        return await converse(socket, self._hub, info, after)
+
+    async def _grant_cookie(self, hub: Hub, request: Request, user: str | None) -> Response:
+        await hub.find(user, request.path_params["id"])
+        response = json_response({})
+        if isinstance(token := self._gate.authenticate, BearerToken):
+            events = request.url.path.removesuffix("viewer") + "events"
+            token.grant(response, events, secure=request.url.is_secure)
+        return response
+
+    async def _page(self, request: Request) -> Response:
+        try:
+            self._gate.check_source(request)
+            response = await self._files.get_response(
+                request.path_params.get("file", "index.html"), request.scope
+            )
+        except (Refusal, HTTPException) as error:
+            return _refuse(error)
+        response.headers.update(PAGE_HEADERS)
+        return response
+
+
+def _refuse(error: Exception) -> Response:
+    refusal = (
+        Refusal(error.status_code, error.detail) if isinstance(error, HTTPException) else Refusal.of(error)
+    )
+    return json_response({"error": str(refusal)}, refusal.status)
+
+
+@contextmanager
+def _also_on_exit_signals(callback: Callable[[], object]) -> Iterator[None]:
+    """Joins the handlers that the ASGI server has set."""
+    loop = asyncio.get_running_loop()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+
+    def handle(number: Any, frame: Any) -> None:
+        loop.call_soon_threadsafe(callback)
+        earlier[number](number, frame)
+
+    for number in earlier:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
