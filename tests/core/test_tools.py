@@ -49,7 +49,10 @@ def test_the_schema_comes_from_the_signature_and_the_docstring():
 
 async def test_rich_types_arrive_validated():
     def plan(
-        port: Port, on: datetime.date, schema: Annotated[int, pydantic.Field(gt=0)], crew=pydantic.Field(3)
+        port: Port,
+        on: datetime.date,
+        schema: Annotated[int, pydantic.Field(gt=0)],
+        crew: int = pydantic.Field(3),
     ):
         return f"{port.name} {on.year} {schema} {crew}"
 

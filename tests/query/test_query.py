@@ -179,7 +179,8 @@ async def test_breaking_out_at_any_message_leaves_nothing(stop_at, explicitly):
         messages = query(
             prompt="go", options=AgentOptions(server.model(), tools=[lookup], include_partial_messages=True)
         )
-        session_id = [await anext(messages) for _ in range(stop_at + 1)][0].session_id
+        for _ in range(stop_at + 1):
+            session_id = (await anext(messages)).session_id
         if explicitly:
             await messages.aclose()
         del messages

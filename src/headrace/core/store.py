@@ -108,8 +108,7 @@ class Store(ABC):
     async def wait(self, session_id: str, after: int) -> None:
         """Return when there may be entries above `after`. Returning early does no harm."""
         info = await self.info(session_id)
-        if info.cursor <= after:
-            await asyncio.sleep(self.poll_interval * (1 if info.under_way or not info.closed else 10))
+        await asyncio.sleep(self.poll_interval * (1 if info.under_way or not info.closed else 10))
 
 
 def not_found(session_id: str) -> SessionNotFound:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,12 @@ def assemble(options: AgentOptions) -> RunConfig:
         model_settings=options.model_settings or {},
         instructions=instructions,
         tools=_tools(options, batteries),
-        capabilities=[*_checked(options.capabilities), *_implied_capabilities(options, batteries)],
+        # The policy is innermost, so that it judges a call as every hook has left it.
+        capabilities=[
+            *own_capabilities(options),
+            *_implied_capabilities(options, batteries),
+            _policy(options),
+        ],
         output=Output(_output_type(options), options.output_validators, options.output_mode),
         limits=_limits(options),
         retries=options.retries,
@@ -119,13 +124,13 @@ def _tools(options: AgentOptions, batteries: bool) -> list[Tool]:
     return [*(tool for tool in builtin_tools(names or None) if tool.name not in taken), *own]
 
 
-def _checked(capabilities: Sequence[AnyCapability] | None) -> list[AnyCapability]:
-    for capability in (given := listed(capabilities)):
+def own_capabilities(options: AgentOptions) -> list[AnyCapability]:
+    for capability in (given := listed(options.capabilities)):
         if isinstance(capability, type) or not hasattr(capability, "overrides"):
             raise UserError(
                 f"{capability!r} is no capability. A stream handler goes in ProcessEventStream(...)."
             )
-    return given
+    return [capability for capability in given if not isinstance(capability, Permissions)]
 
 
 def _implied_capabilities(options: AgentOptions, batteries: bool) -> list[AnyCapability]:
@@ -140,15 +145,24 @@ def _implied_capabilities(options: AgentOptions, batteries: bool) -> list[AnyCap
         implied.append(built_in.Subagents(options.agents))
     if options.compaction is not False:
         implied.append(built_in.Compaction(context_window=options.context_window))
-    # Innermost, so that it judges a call as every hook has left it.
-    policy = Permissions(
-        allowed_tools=listed(options.allowed_tools),
-        disallowed_tools=listed(options.disallowed_tools),
-        can_use_tool=options.can_use_tool,
-        mode=options.permission_mode or "default",
-        add_dirs=listed(options.add_dirs),
-    )
-    return [*implied, policy]
+    return implied
+
+
+def _policy(options: AgentOptions) -> Permissions:
+    settings: dict[str, Any] = {
+        "allowed_tools": listed(options.allowed_tools),
+        "disallowed_tools": listed(options.disallowed_tools),
+        "can_use_tool": options.can_use_tool,
+        "mode": options.permission_mode,
+        "add_dirs": listed(options.add_dirs),
+    }
+    chosen = {name: value for name, value in settings.items() if value}
+    given = [capability for capability in listed(options.capabilities) if isinstance(capability, Permissions)]
+    if len(given) + bool(chosen) > 1:
+        raise UserError(
+            "A run has one permission policy: give either one Permissions(...) or the options for it"
+        )
+    return given[0] if given else Permissions(**chosen)
 
 
 def _output_type(options: AgentOptions) -> Any:

@@ -27,7 +27,7 @@ from ...core.usage import RunUsage, UsageLimits
 from ...exceptions import UserError
 from ...messages import ModelMessage, UserContent
 from ...messages.parts import user_prompt_part
-from ..assemble import assemble, listed
+from ..assemble import assemble, listed, own_capabilities
 from ..options import AgentOptions
 from .nodes import AgentRun, CallToolsNode, End, ModelRequestNode, UserPromptNode
 from .results import AgentRunEvents, AgentRunResult, OutputT
@@ -164,7 +164,7 @@ class Agent(Generic[DepsT, OutputT]):
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(f"A run takes no argument {min(unknown)!r}")
         capabilities = list(config.capabilities)
-        own = len(listed(self.options.capabilities))
+        own = len(own_capabilities(self.options))
         capabilities[own:own] = options.get("capabilities") or ()
         if handler := options.get("event_stream_handler"):
             capabilities.insert(0, ProcessEventStream(handler))
