@@ -36,6 +36,8 @@ def parse(rows: dict[str, Row], argv: list[str] | None) -> argparse.Namespace:
     for what, given, known in [("row", args.rows, rows), ("contender", args.only or (), names)]:
         if unknown := set(given).difference(known):
             parser.error(f"no {what} is named {min(unknown)!r}. Choose from: {', '.join(sorted(known))}")
+    if args.against and not args.against.is_file():
+        parser.error(f"{args.against} is not a file. Save one with --json.")
     return args
 
 

@@ -20,10 +20,10 @@ def top(costs: Mapping[str, float], count: int = 20) -> str:
 
 
 class Functions:
-    """Each function's own time, in the event loop's thread."""
+    """Each function's own CPU time, in the event loop's thread. Profiling inflates small functions."""
 
     def __init__(self) -> None:
-        self.profile = cProfile.Profile()
+        self.profile = cProfile.Profile(time.thread_time_ns, 1e-9)
         self.other_threads = 0.0
         self.entries = 0
 
@@ -40,7 +40,6 @@ class Functions:
         costs = {
             f"{file}:{line} {name}".removeprefix("~:0 ") + f" ({calls // self.entries:,} calls)": own
             for (file, line, name), (_, calls, own, *_) in pstats.Stats(self.profile).stats.items()
-            if "of 'select." not in name  # Waiting is not work.
         }
         return f"{top(costs)}\nOther threads: {self.other_threads / self.entries * 1e3:.1f} ms a sample"
 

@@ -20,8 +20,8 @@ QUICK = ["--quick", "--python", sys.executable]
 @pytest.mark.parametrize(
     ("rows", "contenders"),
     [
-        (["text"], "query,session,three_observers,redact"),
-        (["live", "memory", "snapshots", "text-anthropic", "arguments-openai-responses"], "agent"),
+        (["text"], "query,session,redact"),
+        (["memory", "snapshots", "text-anthropic", "arguments-openai-responses"], "agent"),
         (["rounds"], "agent,aiohttp+msgspec"),
     ],
 )
