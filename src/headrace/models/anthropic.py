@@ -31,6 +31,9 @@ from .providers import Provider
 from .schemas import anthropic_schema
 
 _CACHE = {"cache_control": {"type": "ephemeral"}}
+# From this version, thinking is bound to all that came before it. Unless the API may drop such a block,
+# it rejects every request that follows a compaction, or a change of tools or instructions.
+_BINDS_THINKING = (5, 1)
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 49152}
 _FINISH_REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",
@@ -103,7 +106,7 @@ class _Event(Wire):
 class AnthropicParser(Parser[_Event]):
     """A text's key in the writer is its index. Other keys name their kind too, so no delta can go astray."""
 
-    decoder = msgspec.json.Decoder(_Event)
+    decoder = msgspec.json.Decoder(_Event, strict=False)
 
     def __init__(self, writer: ResponseWriter, issuer: str) -> None:
         super().__init__(writer, issuer)
@@ -281,13 +284,15 @@ class Anthropic(Dialect):
     parser = AnthropicParser
     path = "/messages"
     models_path = "/models?limit=1000"
-    headers = {"anthropic-version": "2023-06-01"}
 
     def __init__(self, provider: Provider, model: str, host: str) -> None:
         super().__init__(provider, model, host)
         found = re.search(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?", model)
         # Other servers' models are treated as the Claude that accepts the most.
         self._version = (int(found[1]), int(found[2] or 0)) if found else (4, 5)
+        self.headers = {"anthropic-version": "2023-06-01"}
+        if self._version >= _BINDS_THINKING:
+            self.headers["anthropic-beta"] = "thinking-binding-controls-2026-08-01"
 
     def reads(self, media_type: str) -> bool:
         return media_type in ("image/jpeg", "image/png", "image/gif", "image/webp", "application/pdf")
@@ -313,6 +318,9 @@ class Anthropic(Dialect):
         effort = settings.get("reasoning_effort")
         if effort:
             body |= self._thinking(effort, body["max_tokens"])
+        if self._version >= _BINDS_THINKING and effort != "none":
+            thinking = body.setdefault("thinking", {"type": "adaptive"})
+            thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
         if request.output_schema is not None:
             if schema := anthropic_schema(request.output_schema):
                 body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import msgspec
@@ -49,7 +50,7 @@ class Dialect(ABC):
     parser: ClassVar[type[Parser[Any]]]
     path: str
     models_path = "/models"
-    headers: ClassVar[dict[str, str]] = {}
+    headers: Mapping[str, str] = {}
 
     def __init__(self, provider: Provider, model: str, host: str) -> None:
         self.provider = provider

@@ -11,6 +11,8 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 from ..exceptions import AuthenticationError, UserError
 from .providers import Provider
 
+_SHORTEST_KEY = 8
+
 
 def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
@@ -61,7 +63,8 @@ class Endpoint:
         return f"{url}/".startswith(f"{self._url.scheme}://{self._url.netloc}/")
 
     def __repr__(self) -> str:
-        return f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{self._url.path}"
+        path = self._url.path.replace(self._key, "***") if len(self._key) >= _SHORTEST_KEY else self._url.path
+        return f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}{path}"
 
     def url(self, path: str) -> str:
         scheme, netloc, root, query, _ = self._url
@@ -76,8 +79,10 @@ class Endpoint:
             if not (key.isascii() and key.isprintable()):
                 raise UserError(f"{self._key_source} holds a character that no key has. Copy the key again.")
             headers[name] = f"Bearer {key}" if name == "authorization" else key
-        if extra:
-            headers.update((header.lower(), value) for header, value in extra.items())
+        for header, value in (extra or {}).items():
+            if (header := header.lower()) == "anthropic-beta" and header in usual:  # It is a list.
+                value = f"{usual[header]},{value}"
+            headers[header] = value
         if not (self._keyless or name in headers or "authorization" in headers):
             variable = self._provider.key_variables[0]
             raise AuthenticationError(f"there is no API key. Set {variable}, or pass api_key.")
@@ -98,6 +103,6 @@ class Endpoint:
         ]
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
             # A dummy such as "x" must not eat letters out of words.
-            pattern = re.escape(secret) if len(secret) >= 8 else rf"\b{re.escape(secret)}\b"
+            pattern = re.escape(secret) if len(secret) >= _SHORTEST_KEY else rf"\b{re.escape(secret)}\b"
             text = re.sub(pattern, "***", text)
         return re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*)?", r"\1\2", text)

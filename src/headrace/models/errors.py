@@ -98,7 +98,7 @@ def _flatten(report: Any) -> dict[str, Any]:
     if not isinstance(report, dict):
         return {"message": report.strip() if isinstance(report, str) else None}
     inner = report.get("error")
-    fields = {**report, **inner} if isinstance(inner, dict) else {"message": inner, **report}
+    fields = report | (inner if isinstance(inner, dict) else {"message": report.get("message") or inner})
     if isinstance(metadata := fields.get("metadata"), dict) and isinstance(raw := metadata.get("raw"), str):
         fields["message"] = f"{fields.get('message')}: {raw}"  # OpenRouter quotes its upstream there.
     return fields

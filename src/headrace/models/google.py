@@ -101,7 +101,7 @@ class _Chunk(_Camel):
 class GoogleParser(Parser[_Chunk]):
     """Gemini sends small parts, and we join them. A signed one keeps its place, as a span of the whole."""
 
-    decoder = msgspec.json.Decoder(_Chunk)
+    decoder = msgspec.json.Decoder(_Chunk, strict=False)
 
     def __init__(self, writer: ResponseWriter, issuer: str) -> None:
         super().__init__(writer, issuer)
@@ -315,7 +315,11 @@ class Google(Dialect):
                     signed = {"thoughtSignature": _UNSIGNED}
                 sent.append({"functionCall": {**_named(part), "args": arguments_object(part)}, **signed})
                 first_call = False
-        return [{"role": "model", "parts": sent}] if any(p.get("text", True) for p in sent) else []
+        return (
+            [{"role": "model", "parts": sent}]
+            if any("text" not in p or p["text"].strip() for p in sent)
+            else []
+        )
 
     def body(self, request: Request) -> Json:
         body: Json = {"contents": request.items}

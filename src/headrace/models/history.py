@@ -13,10 +13,13 @@ from msgspec.structs import replace
 
 from ..messages import (
     BinaryContent,
+    MessageState,
     ModelMessage,
     ModelRequestPart,
     ModelResponse,
     ModelResponsePart,
+    NativeToolCallPart,
+    NativeToolReturnPart,
     RetryFeedbackPart,
     SpeechPart,
     SystemPromptPart,
@@ -57,7 +60,8 @@ class Transcript:
         """The model's last turn."""
         self._items: list[Json] = []
         self._said_at = 0
-        self._suspended = False
+        self._state: MessageState = "complete"
+        self._paused = False  # The provider suspended that turn, and has not finished it.
         self._calls: list[tuple[str, ToolCallPart]] = []  # Of that turn, each with its id in the history.
         self._heard: list[ModelRequestPart] = []  # What has come since.
         self._ids: set[str] = set()
@@ -82,9 +86,17 @@ class Transcript:
 
     def items(self) -> list[Json]:
         turn = self._user_turn()
-        if not turn and not self._suspended:
-            turn = self.dialect.user([], ["Continue."])
-        return self._items + turn
+        if not turn and self._state == "suspended":
+            return list(self._items)
+        return (self._abandon_pause() if self._paused else self._items) + (
+            turn or self.dialect.user([], ["Continue."])
+        )
+
+    def _abandon_pause(self) -> list[Json]:
+        """The items without the provider's own calls that will now never have a result."""
+        answered = {part.tool_call_id for part in self.said if isinstance(part, NativeToolReturnPart)}
+        parts = [p for p in self.said if not isinstance(p, NativeToolCallPart) or p.tool_call_id in answered]
+        return self._items[: self._said_at] + self.dialect.assistant(parts)
 
     def _watch(self, message: ModelMessage) -> None:
         self._mutables.append(message.parts)
@@ -114,6 +126,8 @@ class Transcript:
         if not (items := self.dialect.assistant(parts)):
             return
         if turn := self._user_turn():
+            if self._paused:
+                self._items, self._paused = self._abandon_pause(), False
             self._items += turn
         elif self.said:
             del self._items[self._said_at :]
@@ -122,7 +136,8 @@ class Transcript:
         else:
             self._items += self.dialect.user([], ["Begin."])
         self.said, self._said_at, self._calls, self._heard = parts, len(self._items), calls, []
-        self._suspended = response.state == "suspended" and self._is_from_here(response)
+        self._state = response.state if self._is_from_here(response) else "interrupted"
+        self._paused = self._state == "suspended" or (self._paused and self._state != "complete")
         self._items += items
 
     def _is_from_here(self, response: ModelResponse) -> bool:
@@ -184,10 +199,17 @@ class Transcript:
 _transcripts: WeakKeyDictionary[asyncio.Task[Any], list[Transcript]] = WeakKeyDictionary()
 
 
+def _current_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
 def transcribe(dialect: Dialect, messages: list[ModelMessage]) -> Transcript:
     """Only the messages that are new since this task's last request are converted."""
     kept: list[Transcript] = []
-    if len(messages) > 1 and (task := asyncio.current_task()):
+    if len(messages) > 1 and (task := _current_task()):
         if task not in _transcripts:
             _transcripts[task] = kept
             task.add_done_callback(_transcripts.pop)

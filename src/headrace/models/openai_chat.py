@@ -49,7 +49,7 @@ class _Function(Wire):
 class _Call(Wire):
     index: int | None = None
     id: str | None = None
-    function: _Function = msgspec.field(default_factory=_Function)
+    function: _Function | None = None
     extra_content: Any = None
 
 
@@ -109,19 +109,21 @@ class _Chunk(Wire):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     x_groq: _Groq | None = None
+    message: Any = None
+    code: Any = None
     error: Any = None
 
 
 class ChatParser(Parser[_Chunk]):
     """A call's key in the writer is its place among the calls."""
 
-    decoder = msgspec.json.Decoder(_Chunk)
+    decoder = msgspec.json.Decoder(_Chunk, strict=False)
 
     def __init__(self, writer: ResponseWriter, issuer: str) -> None:
         super().__init__(writer, issuer)
         self._tags: ThinkTags | None = ThinkTags(writer)
         self._streamed = False
-        self._calls: list[_Call] = []  # The fragment that opened each.
+        self._calls: list[tuple[str | None, str | None]] = []  # The name and id of each.
         self._call_at: dict[int | str | None, int] = {}  # By index, and by id.
         self._reasoning_field: str | None = None
         self._reasoning_details: list[tuple[Json, list[str]]] = []
@@ -151,8 +153,10 @@ class ChatParser(Parser[_Chunk]):
                         self._call(call)
             if choice.error:
                 raise provider_error(choice.error)
-            if choice.finish_reason:
+            if choice.finish_reason and choice.finish_reason != "null":
                 self._finish(choice.finish_reason)
+        elif isinstance(event.message, str) and event.message and not (event.usage or event.error):
+            raise provider_error({"message": event.message, "code": event.code})
         if error := event.error or (event.x_groq and event.x_groq.error):
             raise provider_error(error)
 
@@ -190,34 +194,35 @@ class ChatParser(Parser[_Chunk]):
                     self.writer.thinking(text)
 
     def _call(self, call: _Call) -> None:
-        name, arguments = call.function.name, call.function.arguments or ""
+        function = call.function or _Function()
+        name, arguments = function.name, function.arguments or ""
         if not isinstance(arguments, str):
             arguments = to_json(arguments)
         key = self._call_at.get(call.index if call.index is not None else call.id)
         if key is None and self._calls and (call.index is None or not (name or call.id)):
             key = len(self._calls) - 1
-        if key is None or (name and self._opens_another(call, arguments, key)):
+        if key is None or (name and self._opens_another(key, name, call.id, arguments)):
             if not (name or call.id or arguments):
                 return
             key = len(self._calls)
-            self._calls.append(call)
+            self._calls.append((name, call.id))
             self._call_at.update((alias, key) for alias in (call.index, call.id) if alias not in (None, ""))
             self._settle_tags()
             self.writer.start(ToolCallPart(name or "", arguments, call.id or ""), key)
         else:
             self.writer.arguments(arguments, key)
-            if name and not self._calls[key].function.name:
-                self._calls[key].function.name = name
+            if name and not self._calls[key][0]:
+                self._calls[key] = name, self._calls[key][1]
                 self.writer.update(key, tool_name=name)
         if call.extra_content:
             self.writer.update(key, provider_details=self.details(extra_content=call.extra_content))
 
-    def _opens_another(self, call: _Call, arguments: str, key: int) -> bool:
+    def _opens_another(self, key: int, name: str, call_id: str | None, arguments: str) -> bool:
         """Whether a fragment with a name is a new call, though its index is an old one's."""
-        first = self._calls[key]
-        if not first.function.name:
+        old_name, old_id = self._calls[key]
+        if not old_name:
             return False
-        if call.function.name != first.function.name or (call.id and first.id and call.id != first.id):
+        if name != old_name or (call_id and old_id and call_id != old_id):
             return True
         if not arguments.startswith("{"):
             return False

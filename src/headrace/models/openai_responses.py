@@ -127,7 +127,7 @@ def _picked(item: Json, *names: str) -> Json:
 class ResponsesParser(Parser[_Event]):
     """Deltas are shown as they come, and each item's `done` event has the last word."""
 
-    decoder = msgspec.json.Decoder(_Event)
+    decoder = msgspec.json.Decoder(_Event, strict=False)
 
     def __init__(self, writer: ResponseWriter, issuer: str) -> None:
         super().__init__(writer, issuer)
@@ -296,7 +296,7 @@ class Responses(Dialect):
                 if kept and (part.signature or "content" in kept):
                     items.append({**kept, "encrypted_content": part.signature} if part.signature else kept)
                     reasoned = True
-            elif isinstance(part, TextPart) and part.content:
+            elif isinstance(part, TextPart) and part.content.strip():
                 items.append(_message(part, reasoned))
             elif isinstance(part, ToolCallPart):
                 call = {

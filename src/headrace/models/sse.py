@@ -9,7 +9,8 @@ import msgspec
 from ..exceptions import ModelError
 
 MAX_EVENT_BYTES = 128 << 20
-_is_name = re.compile(rb"event: (?!error).*").fullmatch
+_LINE_END = re.compile(rb"\r\n?")
+_split_at_usual_events = re.compile(rb"(?m)^(?:event: (?!error).*+\n)?+data: (.*+)\n\n").split
 
 
 class EventReader:
@@ -33,16 +34,14 @@ class EventReader:
                 return []
             chunk = bytes(pending)
             pending.clear()
-        events = chunk.split(b"\n\n")
-        pending += events.pop()
-        payloads = []
-        for event in events:
-            head, _, line = event.rpartition(b"\n")
-            if line[:6] == b"data: " and (not head or _is_name(head)):
-                payloads.append(line[6:])
-            else:
-                payloads += _payloads(event)
-        return payloads
+        if not chunk.endswith(b"\n\n"):
+            chunk, end, rest = chunk.rpartition(b"\n\n")
+            pending += rest
+            chunk += end
+        pieces = _split_at_usual_events(chunk)
+        if not any(pieces[::2]):
+            return pieces[1::2]
+        return [payload for event in chunk.split(b"\n\n") for payload in _payloads(event)]
 
     def close(self) -> list[bytes]:
         """A last event that lacks its blank line. It may be cut short."""
@@ -52,7 +51,7 @@ class EventReader:
         after_cr, self._after_cr = self._after_cr, chunk.endswith(b"\r") if chunk else self._after_cr
         if after_cr:
             chunk = chunk.removeprefix(b"\n")
-        return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        return _LINE_END.sub(b"\n", chunk)
 
 
 def _payloads(event: bytes) -> list[bytes]:

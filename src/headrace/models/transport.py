@@ -301,5 +301,5 @@ class Exchange:
                 return
             _abort(response.connection)
             response.close()
-        for _ in range(2):  # The socket closes, and aiohttp's writing task ends, in callbacks.
+        for _ in range(4):  # The socket closes, and aiohttp's writing task ends, in callbacks.
             await asyncio.sleep(0)
