@@ -30,6 +30,8 @@ class Question:
             text.append(f"\n  {spelled_out(name)}: ", "not bold dim default").append(
                 shown, "not bold default"
             )
+        if scope := self.request.session_scope:
+            text.append(f"\n'Always' covers {spelled_out(scope)}.", "not bold dim default")
         return text
 
     def answer(self, line: str) -> None:

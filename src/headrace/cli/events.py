@@ -14,8 +14,7 @@ from ..exceptions import RunCancelled
 from ..faces.options import AgentOptions
 from ..faces.session import Client, SessionEvent, SessionEventType
 from ..faces.session.events import Phase
-from ..faces.session.payloads import AssistantStreamingDeltaData, AssistantUsageData
-from ..faces.session.stored import DELTAS
+from ..faces.session.payloads import DELTAS, STREAMED, AssistantUsageData
 from .common import INTERRUPTED, agent_options, keywords, on_interrupt, read_prompt, resume_options
 from .safe_text import json_line, one_line, printable
 
@@ -75,9 +74,9 @@ class Listing:
         if isinstance(event.data, AssistantUsageData) and self._first_token is None:
             waited = event.data.time_to_first_token
             self._first_token = None if waited is None else waited.total_seconds()
-        is_delta = type(event.data) in DELTAS
-        self._deltas += is_delta
-        if is_delta or isinstance(event.data, AssistantStreamingDeltaData):
+        streamed = type(event.data) in STREAMED
+        self._deltas += type(event.data) in DELTAS
+        if streamed:
             if row := self._counting.get(event.type):
                 row.count += 1
                 return
@@ -85,7 +84,7 @@ class Listing:
             self._counting.clear()
         if event.type.value.startswith(self._prefixes):
             self._rows.append(row := Row(self._seen, self._phase, event))
-            if is_delta or isinstance(event.data, AssistantStreamingDeltaData):
+            if streamed:
                 self._counting[event.type] = row
         if not self._by_phase and not self._counting:
             self._print(self._rows)

@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaita
 from contextlib import suppress
 from typing import TypeAlias
 
-from ..messages import AgentStreamEvent, LifecycleEvent, LogEvent
+from ..messages import AgentStreamEvent, ChainBroken, LifecycleEvent, LogEvent
 from .log import Log
 from .tasks import join, stop
 
@@ -110,9 +110,11 @@ class Stage:
 
     def salvage(self) -> None:
         """After a stop: pass on the lifecycle events that the handler never reached."""
-        for event in [*reversed(self._pending), *self.inbox.unread]:
-            if isinstance(event, LifecycleEvent):
-                self.outbox.unread.append(event)
+        if rest := [*reversed(self._pending), *self.inbox.unread]:
+            self.outbox.unread += [
+                ChainBroken(),
+                *(event for event in rest if isinstance(event, LifecycleEvent)),
+            ]
 
 
 class Chain:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ..core.history import interrupted
 from ..core.response_writer import Draft, text_of
 from ..messages import (
+    ChainBroken,
     FunctionToolCallEvent,
     FunctionToolResultEvent,
     LifecycleEvent,
@@ -59,7 +60,7 @@ class Speaker:
         self._unanswered: dict[str, ToolCallPart] = {}
         self._raw_texts = raw_texts
         self._open: dict[int, Draft] = {}
-        self._response_is_whole = False
+        self._response_is_whole = self.broken = False
 
     def take_delta(self, event: PartDeltaEvent, out: list[LogEvent]) -> None:
         delta = event.delta
@@ -90,17 +91,20 @@ class Speaker:
                 return
             case ModelCallStart() | ModelCallEnd():
                 self._response_is_whole = type(event) is ModelCallEnd
-            case ToolsStart() | TurnEnd() | Retracted():
+            case ToolsStart() | Retracted():
                 self._end_open_parts(out)
+            case ChainBroken():
+                self.broken = True
             case FunctionToolCallEvent(part):
                 self._end_open_parts(out)
                 self.calls[part.tool_call_id] = self._unanswered[part.tool_call_id] = part
             case FunctionToolResultEvent(part):
                 self._unanswered.pop(part.tool_call_id, None)
-            case RunEnd(outcome):
+            case TurnEnd() | RunEnd():
                 self._end_open_parts(out)
-                if outcome != "finished":
+                if self.broken or getattr(event, "outcome", "finished") != "finished":
                     out += [FunctionToolResultEvent(interrupted(call)) for call in self._unanswered.values()]
+                    self._unanswered.clear()
         out.append(event)
 
     def _end_part(self, event: PartEndEvent, out: list[LogEvent]) -> None:
@@ -111,7 +115,7 @@ class Speaker:
             out += [PartStartEvent(event.index, event.part), event]
 
     def _end_open_parts(self, out: list[LogEvent]) -> None:
-        ending = PartEndEvent if self._response_is_whole else PartCut
+        ending = PartEndEvent if self._response_is_whole and not self.broken else PartCut
         out += [ending(index, draft.whole()) for index, draft in self._open.items()]
         self._open.clear()
 
@@ -140,6 +144,7 @@ class View:
                 source = self._children[event.agent_id] = Speaker(self._raw_texts, event)
             elif type(event) is SubagentEvent or type(event) is SubagentLifecycle:
                 source, event = self._children[event.agent_id], event.event
+            source.broken |= main.broken
             if source is not speaker:
                 passages.append((speaker := source, out := []))
             speaker.take(event, out)

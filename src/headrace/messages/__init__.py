@@ -25,6 +25,7 @@ from .events import (
     ToolProgressEvent,
 )
 from .lifecycle import (
+    ChainBroken,
     HookEnd,
     HookStart,
     LifecycleEvent,
@@ -83,6 +84,7 @@ from .usage import RequestUsage
 __all__ = [
     "AgentStreamEvent",
     "BinaryContent",
+    "ChainBroken",
     "CompactionEndEvent",
     "CompactionPart",
     "CompactionStartEvent",

@@ -91,6 +91,8 @@ class PermissionRequested(LifecycleEvent, frozen=True, tag="permission_requested
     reason: str = ""
     changed_input: str | None = None
     """The arguments as JSON, if a hook changed them: what is approved must be what runs."""
+    session_scope: str = ""
+    """What an approval for the whole session would cover."""
 
 
 class PermissionCompleted(LifecycleEvent, frozen=True, tag="permission_completed"):
@@ -115,6 +117,10 @@ class Retracted(LifecycleEvent, frozen=True, tag="retracted"):
     """What was shown of the current response no longer counts."""
 
     reason: str
+
+
+class ChainBroken(LifecycleEvent, frozen=True, tag="chain_broken"):
+    """The handlers were cancelled, so from here on the content that they had not passed is missing."""
 
 
 class TurnEnd(LifecycleEvent, frozen=True, tag="turn_end"):

@@ -6,13 +6,16 @@ from .record import Record
 
 
 class RequestUsage(Record, frozen=True):
-    """The tokens of one request. Input includes cached tokens, and output includes reasoning."""
+    """The tokens of one request. Input and output are totals, and the other counts are parts of them."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    input_audio_tokens: int = 0
+    output_audio_tokens: int = 0
+    cache_audio_read_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -30,6 +33,9 @@ class RequestUsage(Record, frozen=True):
             output_tokens=self.output_tokens,
             cache_read_tokens=self.cache_read_tokens,
             cache_write_tokens=self.cache_write_tokens,
+            input_audio_tokens=self.input_audio_tokens,
+            output_audio_tokens=self.output_audio_tokens,
+            cache_audio_read_tokens=self.cache_audio_read_tokens,
         )
         try:
             return float(genai_prices.calc_price(usage, model, provider_id=provider).total_price)

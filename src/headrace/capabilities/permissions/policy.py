@@ -223,13 +223,15 @@ class Case:
             and (policy.can_use_tool or policy is self._policies[-1])  # Or else it is left to the parent.
         }
 
-    def _announce(self, reason: str) -> None:
+    def _announce(self, reason: str, scope: str = "") -> None:
         if not self._request_id:
             call, run = self._call, self._ctx.run
             self._request_id = run.effects.new_id()
             changed = None if call.args == self._original_args() else to_json(call.args).decode()
             run.record(
-                PermissionRequested(self._request_id, call.tool_call_id, call.tool.name, reason, changed)
+                PermissionRequested(
+                    self._request_id, call.tool_call_id, call.tool.name, reason, changed, scope
+                )
             )
 
     def _original_args(self) -> dict[str, Any] | None:
@@ -246,7 +248,7 @@ class Case:
         question = [*questions.values()][-1]
         offered = [policy.can_use_tool for policy in questions if policy.can_use_tool]
         callbacks = [each for index, each in enumerate(offered) if each not in offered[:index]]
-        self._announce(question.reason)
+        self._announce(question.reason, question.scope)
         context = ToolPermissionContext(
             self._request_id,
             call.tool_call_id,

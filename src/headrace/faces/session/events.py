@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from enum import Enum
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 from uuid import UUID
 
@@ -102,6 +103,7 @@ PAYLOAD_OF: dict[SessionEventType, type[Record]] = {
 TYPE_OF = {payload: kind for kind, payload in PAYLOAD_OF.items()}
 
 _DURATIONS = {"duration", "time_to_first_token", "delay", "total_api_duration"}
+_encode = msgspec.json.Encoder().encode
 _USERS_OWN = {"arguments", "payload"}
 
 
@@ -144,24 +146,27 @@ class SessionEvent(Record, frozen=True, gc=False):
 
     def to_json(self) -> bytes:
         """With snake_case keys, as the server sends it. Durations are milliseconds."""
-        return msgspec.json.encode(self._spelled(str))
+        return _encode(self._fields(self.data if type(self.data) in payloads.STREAMED else self._data(str)))
 
     def to_dict(self) -> dict[str, Any]:
         """The same with camelCase keys."""
-        return self._spelled(_camel_case)
+        fields = self._fields(self._data(_camel_case)) | {"timestamp": self.timestamp.isoformat()}
+        return {_camel_case(name): value for name, value in fields.items()}
 
-    def _spelled(self, spell: Callable[[str], str]) -> dict[str, Any]:
-        parent = self.parent_id
+    def _data(self, spell: Callable[[str], str]) -> Any:
+        return self.data.raw if self.raw_type else _plain(self.data, spell)
+
+    def _fields(self, data: object) -> dict[str, Any]:
         return {
-            "id": str(self.id),
-            "type": self.raw_type or self.type.value,
+            "id": uuid_text(self.number),
+            "type": self.raw_type or self.type._value_,
             "cursor": self.cursor,
-            "timestamp": self.timestamp.isoformat(),
-            spell("parent_id"): parent and str(parent),
-            spell("agent_id"): self.agent_id,
-            spell("parent_tool_use_id"): self.parent_tool_use_id,
-            "ephemeral": self.ephemeral,
-            "data": self.data.raw if self.raw_type else _plain(self.data, spell),
+            "timestamp": datetime.fromtimestamp(self.time, UTC),
+            "parent_id": None if self.parent_number is None else uuid_text(self.parent_number),
+            "agent_id": self.agent_id,
+            "parent_tool_use_id": self.parent_tool_use_id,
+            "ephemeral": self.type.ephemeral,
+            "data": data,
         }
 
     @classmethod
@@ -182,6 +187,13 @@ class SessionEvent(Record, frozen=True, gc=False):
             fields.get("parent_tool_use_id"),
             None if payload else fields["type"],
         )
+
+
+@lru_cache(maxsize=8192)
+def uuid_text(number: int) -> str:
+    """Cached, because each id is asked for again as the next event's parent."""
+    digits = number.to_bytes(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
 
 def _camel_case(name: str) -> str:

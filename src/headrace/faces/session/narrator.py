@@ -192,6 +192,7 @@ class Narrator:
     def _lifecycle(self, event: m.LifecycleEvent) -> Record | None:
         match event:
             case PartCut(_, part):
+                self.reply.whole = False
                 self._end_part(part)
             case m.TurnStart(turn, length):
                 self._tell_reply()
@@ -218,14 +219,14 @@ class Narrator:
                 self._recorder.due = True  # No tool may run before the call to it is stored.
             case m.ToolStart(tool_call_id) if call := self._speaker.calls.get(tool_call_id):
                 self._tool_start(tool_call_id, call.tool_name)
-            case m.PermissionRequested(request_id, call_id, name, reason, changed):
+            case m.PermissionRequested(request_id, call_id, name, reason, changed, scope):
                 shown = (
                     m.ToolCallPart(name, self._mask(changed)).args_as_dict()
                     if changed
                     else self._arguments(call_id)
                 )
                 return p.PermissionRequestedData(
-                    request_id, p.PermissionRequest(call_id, name, shown, self._mask(reason))
+                    request_id, p.PermissionRequest(call_id, name, shown, self._mask(reason), scope)
                 )
             case m.PermissionCompleted(request_id, call_id, outcome):
                 return p.PermissionCompletedData(request_id, call_id, p.PermissionResult(outcome))

@@ -167,13 +167,14 @@ class AssistantUsageData(Record, frozen=True):
     finish_reason: FinishReason | None
     duration: timedelta
     time_to_first_token: timedelta | None = None
+    input_audio_tokens: int = 0
+    output_audio_tokens: int = 0
+    cache_audio_read_tokens: int = 0
 
     @property
     def cost(self) -> float | None:
         """US dollars, or None if the model's price is unknown."""
-        usage = RequestUsage(
-            self.input_tokens, self.output_tokens, self.cache_read_tokens, self.cache_write_tokens
-        )
+        usage = RequestUsage(*(getattr(self, name) for name in RequestUsage.__struct_fields__))
         return usage.cost(self.model, self.provider)
 
 
@@ -202,6 +203,7 @@ class PermissionRequest(Record, frozen=True):
     tool_name: str
     arguments: dict[str, Any] | None
     reason: str
+    session_scope: str = ""
 
 
 class PermissionRequestedData(Record, frozen=True):
@@ -358,3 +360,14 @@ class BackgroundTask(Record, frozen=True):
 class SessionBackgroundTasksChangedData(Record, frozen=True):
     tasks: list[BackgroundTask]
     """Those still running, and the one that has just ended."""
+
+
+DELTAS = frozenset(
+    [
+        AssistantMessageDeltaData,
+        AssistantReasoningDeltaData,
+        AssistantToolCallDeltaData,
+        ToolExecutionPartialResultData,
+    ]
+)
+STREAMED = DELTAS | {AssistantStreamingDeltaData}

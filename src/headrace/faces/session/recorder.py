@@ -6,7 +6,6 @@ import asyncio
 import time
 from contextlib import suppress
 from typing import Any
-from uuid import UUID
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +15,7 @@ from ...core.tasks import Signal, join
 from ...exceptions import StoreError
 from ...messages.record import Record
 from ..view import Speaker
-from .events import TYPE_OF, SessionEvent, SessionEventType
+from .events import TYPE_OF, SessionEvent, SessionEventType, uuid_text
 from .stored import HistoryRecord, id_base, read_page, to_entries
 
 MAX_UNSAVED = 8192
@@ -71,7 +70,7 @@ class Recorder:
 
     def next_id(self) -> str:
         """The id that the next event will have. It also serves to name the message that it begins."""
-        return str(UUID(int=self._base + self.cursor + 1))
+        return uuid_text(self._base + self.cursor + 1)
 
     @property
     def has_unsaved(self) -> bool:

@@ -17,23 +17,12 @@ from ...messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPar
 from ...messages.record import Record
 from .events import PAYLOAD_OF, SessionEvent, SessionEventType
 from .payloads import (
-    AssistantMessageDeltaData,
-    AssistantReasoningDeltaData,
+    DELTAS,
     AssistantStreamingDeltaData,
-    AssistantToolCallDeltaData,
     RawSessionEventData,
-    ToolExecutionPartialResultData,
 )
 
 PAGE = 256
-DELTAS = frozenset(
-    [
-        AssistantMessageDeltaData,
-        AssistantReasoningDeltaData,
-        AssistantToolCallDeltaData,
-        ToolExecutionPartialResultData,
-    ]
-)
 
 
 class Queued(Record, frozen=True, tag_field="kind", tag="queued"):
