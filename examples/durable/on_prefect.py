@@ -1,0 +1,27 @@
+"""An agent in a Prefect flow. A retry of the flow run does nothing again that has finished."""
+
+import asyncio
+
+from prefect import flow
+from prefect.runtime import flow_run
+
+from headrace import Agent
+from headrace.durable.prefect import PrefectDurability
+
+
+def order_status(order: str) -> str:
+    """Say where an order is."""
+    return f"Order {order} left the warehouse today."
+
+
+agent = Agent(name="support", tools=[order_status], capabilities=[PrefectDurability(store="sessions.db")])
+
+
+@flow
+async def support(question: str) -> str:
+    print(f"To read it later: headrace sessions show {flow_run.id} --store sessions.db")
+    return (await agent.run(question)).output
+
+
+if __name__ == "__main__":
+    print(asyncio.run(support("Where is order A17?")))

@@ -1,0 +1,88 @@
+"""Durable runs on DBOS: each unit is a step."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ..capabilities.permissions import PermissionResult
+from ..core.context import RunContext
+from ..exceptions import needs_extra
+from .approvals import encode_decision
+from .durability import Durability
+from .jobs import Job
+from .workflow import LocalWorkflow
+
+with needs_extra("dbos"):
+    from dbos import DBOS, DBOSClient, StepOptions
+    from dbos._context import assert_current_dbos_context
+    from dbos._error import DBOSWorkflowConflictIDError
+
+__all__ = ["DBOSDurability", "answer_permission"]
+
+_FOR_EVER = 100 * 365 * 24 * 3600
+
+
+class DBOSDurability(Durability):
+    def get_effects(self) -> _Workflow | None:
+        if DBOS.workflow_id is None or DBOS.step_id is not None:
+            return None
+        # The context is the one thing that lasts exactly as long as this life of the workflow.
+        life = vars(assert_current_dbos_context())
+        life["headrace_runs"] = number = life.get("headrace_runs", 0) + 1
+        return _Workflow(self, DBOS.workflow_id, number)
+
+
+class _Workflow(LocalWorkflow):
+    def __init__(self, durability: Durability, workflow_id: str, number: int) -> None:
+        super().__init__(durability, workflow_id, number, f"{workflow_id} {number}")
+        self._reserved: dict[str, Any] = {}
+        self._counting = asyncio.Lock()
+        self._restarts: int | None = None
+
+    async def finish(self, ctx: RunContext[Any]) -> None:
+        if not isinstance(self.run.error, DBOSWorkflowConflictIDError):  # Then another process carries on.
+            await super().finish(ctx)
+
+    def expect(self, tool_call_id: str) -> None:
+        # DBOS knows a step by its number, and a call that waited for approval starts out of order.
+        self._reserved[tool_call_id] = DBOS.reserve_step()
+
+    async def step(self, job: Job, attempt: Callable[[int], Awaitable[bytes]]) -> bytes:
+        async def body() -> bytes:
+            status = DBOS.step_status
+            return await attempt(((status and status.current_attempt) or 0) + 1)
+
+        options = StepOptions(
+            name=f"{self.name} {job.label}",
+            retries_allowed=True,
+            max_attempts=self.durability.max_attempts,
+            interval_seconds=self.durability.retry_delay,
+            backoff_rate=2,
+            preemptible=True,
+        )
+        reserved = job.call and job.kind == "tool" and self._reserved.pop(job.call.tool_call_id, None)
+        result: bytes = await (reserved or DBOS.reserve_step()).run_async(options, body)
+        return result
+
+    async def restarts(self) -> int:
+        """DBOS's own count of recoveries starts again when a workflow is resumed."""
+        async with self._counting:
+            if self._restarts is None:
+                key = f"headrace.lives.{self.number}"
+                self._restarts = await DBOS.get_event_async(self.workflow_id, key, 0) or 0
+                await DBOS.set_event_async(key, self._restarts + 1)
+            return self._restarts
+
+    async def receive(self, request_id: str) -> str | None:
+        timeout = self.durability.approval_timeout
+        message: str | None = await DBOS.recv_async(request_id, _FOR_EVER if timeout is None else timeout)
+        return message
+
+
+async def answer_permission(
+    workflow_id: str, request_id: str, decision: PermissionResult | bool, *, client: DBOSClient | None = None
+) -> None:
+    """Decide a `permission.requested`. Give a `client` in a process that has not launched DBOS."""
+    await (client or DBOS).send_async(workflow_id, encode_decision(request_id, decision), request_id)

@@ -1,0 +1,153 @@
+"""What a workflow tells a unit, and what the engine records of it."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, Literal, Self, TypeAlias
+
+import msgspec
+
+from .. import exceptions
+from ..capabilities.permissions import PermissionResult, ToolPermissionContext
+from ..core.model import ModelRequestParameters
+from ..exceptions import AgentRunError, HeadraceError
+from ..messages import (
+    EventOrigin,
+    LifecycleEvent,
+    ModelMessage,
+    ModelResponse,
+    Outcome,
+    RequestUsage,
+    ToolReturnPart,
+    UserContent,
+    UserPromptPart,
+)
+from ..messages.record import Record, to_plain, well_formed
+
+Kind: TypeAlias = Literal["request", "tool", "approval", "finish"]
+Spent: TypeAlias = tuple[RequestUsage, str | None, str | None]
+
+_ERROR_FIELDS = ("status_code", "request_id", "retry_after", "retryable", "limit")
+
+
+class UnitFailed(AgentRunError):
+    """Your code raised inside a unit. Only the error's type and text outlive it; the worker logs the rest."""
+
+
+class Failure(Record, frozen=True):
+    """An error as data, so that a replay raises what the first run did."""
+
+    kind: str
+    message: str
+    fields: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        message = well_formed(str(error))
+        if not isinstance(error, HeadraceError):
+            return cls(UnitFailed.__name__, f"{type(error).__name__}: {message}")
+        kind = next(each for each in type(error).__mro__ if each.__module__.startswith("headrace."))
+        fields = {name: getattr(error, name) for name in _ERROR_FIELDS if hasattr(error, name)}
+        return cls(kind.__name__, message, fields)
+
+    def error(self) -> HeadraceError:
+        error: HeadraceError = getattr(exceptions, self.kind, UnitFailed)(self.message)
+        vars(error).update(self.fields)
+        return error
+
+
+# Events that only a unit's own stream has. As lifecycle events, they keep their place past any processor.
+
+
+class Cue(LifecycleEvent, frozen=True, tag="cue"):
+    """Says whom the events up to the next cue are for."""
+
+    key: str | None = None
+    """Viewers get them once for each key. Without one, viewers saw them live."""
+    for_handler: bool = False
+
+
+class Live(LifecycleEvent, frozen=True, tag="live"):
+    """The workflow's backlog ends here, and the unit's own events begin."""
+
+
+class Opened(LifecycleEvent, frozen=True, tag="opened"):
+    prompts: list[UserPromptPart]
+    history: list[ModelMessage]
+    model: str
+    tools: list[str]
+
+
+class Remembered(LifecycleEvent, frozen=True, tag="remembered"):
+    message: ModelMessage
+
+
+class Ended(LifecycleEvent, frozen=True, tag="ended"):
+    outcome: Outcome
+    failure: Failure | None = None
+
+
+class Request(Record, frozen=True):
+    messages: list[ModelMessage]
+    settings: dict[str, Any]
+    parameters: ModelRequestParameters
+    origin: EventOrigin | None
+    """None if it is not to be streamed."""
+
+
+class Call(Record, frozen=True):
+    tool_name: str
+    tool_call_id: str
+    args: dict[str, Any]
+    question: ToolPermissionContext | None = None
+    """For `can_use_tool`, in an approval."""
+
+
+class Job(Record, frozen=True, kw_only=True):
+    kind: Kind
+    label: str
+    """What the engine shows, such as `2.1 look_up`. It is the same on every replay."""
+    id: str
+    requests: int
+    """How many the run has begun. A unit from before the latest one is out of date."""
+    session_id: str | None
+    backlog: list[Any]
+    """The workflow's events of this turn and the last, each after a `Cue`."""
+    request: Request | None = None
+    call: Call | None = None
+
+    # For the `RunContext`.
+    run_id: str
+    conversation_id: str
+    run_step: int
+    prompt: str | list[UserContent] | None
+    messages: list[ModelMessage]
+    usage: dict[str, int]
+    retry: int
+    max_retries: int
+
+
+class Result(msgspec.Struct, omit_defaults=True):
+    """All that the engine keeps of a unit."""
+
+    events: list[Any] = []
+    """See `packing`."""
+    response: ModelResponse | None = None
+    """After a failure, as far as it came."""
+    returned: ToolReturnPart | None = None
+    decision: PermissionResult | None = None
+    failure: Failure | None = None
+    duration: float = 0
+    first_output: float = 0
+    # What a tool did to its run.
+    spent: list[Spent] = []
+    tool_calls: int = 0
+    inbox: list[UserPromptPart] = []
+    cancelled: bool = False
+
+    def encode(self) -> bytes:
+        return zlib.compress(msgspec.json.encode(self, enc_hook=to_plain))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        return msgspec.json.decode(zlib.decompress(data), type=cls)

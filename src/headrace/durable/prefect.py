@@ -1,0 +1,110 @@
+"""Durable runs on Prefect: each unit is a task, whose result is kept for its flow run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any, Unpack
+from uuid import UUID
+
+from ..capabilities.permissions import PermissionResult
+from ..exceptions import UserError, needs_extra
+from .approvals import encode_decision
+from .durability import Durability, DurabilityOptions
+from .jobs import Job
+from .workflow import LocalWorkflow
+
+with needs_extra("prefect"):
+    from prefect import Task, get_client
+    from prefect.context import FlowRunContext, TaskRunContext
+    from prefect.exceptions import PrefectHTTPStatusError
+    from prefect.input.actions import acreate_flow_run_input, aread_flow_run_input
+
+__all__ = ["PrefectDurability", "answer_permission"]
+
+POLL_SECONDS = 1.0
+
+
+class PrefectDurability(Durability):
+    def __init__(
+        self, *, task_options: Mapping[str, Any] | None = None, **options: Unpack[DurabilityOptions]
+    ) -> None:
+        """`task_options` are further arguments of `@task`, such as `result_storage` or `tags`."""
+        super().__init__(**options)
+        self.task_options = dict(task_options or {})
+        ours = {"cache_key_fn", "cache_policy", "name", "persist_result", "retries", "retry_delay_seconds"}
+        if taken := ours & self.task_options.keys():
+            raise UserError(f"task_options cannot set {min(taken)!r}: PrefectDurability sets it")
+
+    def get_effects(self) -> _Workflow | None:
+        flow, task = FlowRunContext.get(), TaskRunContext.get()
+        # A flow that a task called is a flow all the same.
+        if not flow or not flow.flow_run or (task and task.task_run.flow_run_id == flow.flow_run.id):
+            return None
+        counts = flow.task_run_dynamic_keys
+        counts["headrace.runs"] = number = int(counts.get("headrace.runs", 0)) + 1
+        return _Workflow(self, flow.flow_run.id, number, flow.flow_run.run_count)
+
+
+class _Workflow(LocalWorkflow):
+    durability: PrefectDurability
+
+    def __init__(self, durability: PrefectDurability, flow_run_id: UUID, number: int, lives: int) -> None:
+        super().__init__(durability, str(flow_run_id), number, f"{flow_run_id} {number}")
+        self._restarts = max(lives - 1, 0)
+
+    async def _task(self, body: Callable[[], Awaitable[Any]], kind: str, label: str, key: str) -> Any:
+        retries = self.durability.max_attempts - 1
+        options: dict[str, Any] = {"task_run_name": lambda: f"{self.name} {label}"}
+        task = Task(
+            body,
+            name=f"{self.name}.{kind}",
+            cache_key_fn=lambda *_: f"headrace-{key}",
+            persist_result=True,
+            retries=retries,
+            retry_delay_seconds=[self.durability.retry_delay * 2**n for n in range(min(retries, 12))],
+            **options | self.durability.task_options,
+        )
+        return await task()
+
+    async def step(self, job: Job, attempt: Callable[[int], Awaitable[bytes]]) -> bytes:
+        tries = 0
+
+        async def unit() -> bytes:
+            nonlocal tries
+            tries += 1
+            return await attempt(tries)
+
+        result: bytes = await self._task(unit, job.kind, job.label, job.id)
+        return result
+
+    async def restarts(self) -> int:
+        return self._restarts
+
+    async def receive(self, request_id: str) -> str | None:
+        """A flow run's input, unlike a pause, can be given while no process runs the flow."""
+
+        async def wait() -> str:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.durability.approval_timeout):
+                    while not (message := await aread_flow_run_input(key=f"headrace-{request_id}")):
+                        await asyncio.sleep(POLL_SECONDS)
+                    return str(message)
+            return ""
+
+        return await self._task(wait, "answer", f"answer to {request_id}", request_id) or None
+
+
+async def answer_permission(
+    flow_run_id: UUID | str, request_id: str, decision: PermissionResult | bool
+) -> None:
+    """Decide a `permission.requested`. The first answer stands."""
+    message, id = encode_decision(request_id, decision), UUID(str(flow_run_id))
+    async with get_client() as client:
+        await client.read_flow_run(id)  # A conflict below then means an earlier answer.
+    try:
+        await acreate_flow_run_input(key=f"headrace-{request_id}", value=message, flow_run_id=id)
+    except PrefectHTTPStatusError as error:
+        if error.response.status_code != 409:
+            raise

@@ -1,0 +1,176 @@
+"""The side of the adapter that is a worker's."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, get_args
+
+from temporalio import activity
+from temporalio.client import WorkflowHandle
+from temporalio.exceptions import ApplicationError
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from ...capabilities import MCP, ProjectInstructions, Skills
+from ...core.conversation import Conversation
+from ...core.run import Run
+from ...core.tasks import stop
+from ...exceptions import HeadraceError, UserError
+from ...faces.agent import Agent
+from ..jobs import Job, Kind
+from ..unit import Unit
+from .durability import TemporalDurability
+from .parcel import JOB, PAGE, PIECE, Parcel, decode_deps
+
+# Headrace, and what it imports at first use.
+PASSED_THROUGH = (
+    *("headrace", "annotated_types", "docstring_parser", "genai_prices", "jsonschema", "msgspec"),
+    *("opentelemetry", "pydantic", "pydantic_core", "regex", "typing_extensions", "typing_inspection"),
+)
+IDLE_SECONDS = 3600
+
+
+class AgentPlugin(SimplePlugin):
+    """For `Worker(..., plugins=[AgentPlugin(agent)])`, and for a `Replayer`.
+
+    It adds the agents' activities, lets Headrace into the sandbox, and makes our errors fail a workflow.
+    """
+
+    def __init__(self, *agents: Agent[Any, Any]) -> None:
+        self._served = [_Served(agent) for agent in agents]
+        names = [each.name for each in self._served]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(
+                f"Two agents are named {twice[0]!r}. Activities go by name, so give each its own."
+            )
+        super().__init__(
+            "headrace",
+            activities=[each.activity(kind) for each in self._served for kind in get_args(Kind)],
+            workflow_runner=_let_through,
+            workflow_failure_exception_types=[HeadraceError],
+            run_context=self._running,
+        )
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as exits:
+            for each in self._served:
+                exits.push_async_callback(each.close_idle, 0)
+                if each.durability.publishes:
+                    await exits.enter_async_context(each.durability.store)
+            yield
+
+
+def _let_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    runner = runner or SandboxedWorkflowRunner()
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    return dataclasses.replace(
+        runner, restrictions=runner.restrictions.with_passthrough_modules(*PASSED_THROUGH)
+    )
+
+
+@dataclasses.dataclass
+class _Host:
+    """Stands in for a run on one worker. It keeps the tools' state, such as which files were read."""
+
+    run: Run
+    units: int = 0
+    used: float = 0
+
+
+class _Served:
+    def __init__(self, agent: Agent[Any, Any]) -> None:
+        self.agent = agent
+        capabilities = agent.config.capabilities
+        found = [each for each in capabilities if isinstance(each, TemporalDurability)]
+        if not found:
+            raise UserError(f"The agent {agent.name!r} needs capabilities=[TemporalDurability()]")
+        for each in capabilities:
+            if isinstance(each, MCP | ProjectInstructions | Skills):
+                raise UserError(
+                    f"{type(each).__name__} does I/O as a run starts, which a Temporal workflow may not. "
+                    "Leave out builtin_tools=True, skill_directories and mcp_servers. Built-in tools can be "
+                    "named in `tools`."
+                )
+        self.durability = found[0]
+        self.name = self.durability.name or agent.name
+        self._hosts: dict[str, _Host] = {}
+        for tool in agent.config.tools:
+            tool.definition  # noqa: B018 - its imports would count against a workflow task's two seconds.
+
+    def activity(self, kind: str) -> Callable[..., Any]:
+        @activity.defn(name=f"{self.name}.{kind}")
+        async def perform(job_id: str) -> bytes | int:
+            beating = asyncio.create_task(_beat(self.durability.heartbeat_timeout / 4))
+            try:
+                return await self._perform(job_id)
+            finally:
+                await stop([beating])
+
+        return perform
+
+    async def _perform(self, job_id: str) -> bytes | int:
+        info, config = activity.info(), self.agent.config
+        owner = activity.client().get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+        parcel = await _fetch(owner, job_id)
+        named: Any = parcel.model
+        model = config.resolve_model(
+            named if isinstance(named, str) else self.durability.known_models(config)[named]
+        )
+        async with self._host(parcel.job) as host:
+            unit = Unit(self.durability, parcel.job, host, model, decode_deps(self.agent, parcel.deps))
+            result = await unit.attempt(info.attempt, info.attempt)
+        if len(result) <= PAGE:
+            return result
+        for offset in range(0, len(result), PAGE):
+            await owner.signal(PIECE, args=[job_id, info.attempt, offset, result[offset : offset + PAGE]])
+        return info.attempt
+
+    @asynccontextmanager
+    async def _host(self, job: Job) -> AsyncIterator[Run]:
+        if job.run_id not in self._hosts:
+            config = self.agent.config
+            run = Run(config, [], conversation=Conversation(job.conversation_id, config.cwd))
+            run.capabilities = list(config.capabilities)
+            run.tools = config.all_tools(run.capabilities)
+            run.tool_guards = [
+                c for c in run.capabilities if c.overrides("wrap_tool_call") or c.overrides("offers")
+            ]
+            self._hosts[job.run_id] = _Host(run)
+        host = self._hosts[job.run_id]
+        host.units += 1
+        try:
+            yield host.run
+        finally:
+            host.units -= 1
+            host.used = -IDLE_SECONDS if job.kind == "finish" else time.monotonic()
+            await self.close_idle(IDLE_SECONDS)
+
+    async def close_idle(self, seconds: float) -> None:
+        """A run may have ended on another worker."""
+        before = time.monotonic() - seconds
+        idle = [id for id, host in self._hosts.items() if not host.units and host.used <= before]
+        for host in [self._hosts.pop(id) for id in idle]:
+            await host.run.conversation.close()
+
+
+async def _fetch(owner: WorkflowHandle[Any, Any], job_id: str) -> Parcel:
+    pages: list[bytes] = []
+    while not pages or len(pages[-1]) == PAGE:
+        pages.append(await owner.query(JOB, args=[job_id, len(pages) * PAGE]))
+    if not pages[0]:
+        raise ApplicationError("The workflow no longer waits for this unit", non_retryable=True)
+    return Parcel.decode(b"".join(pages))
+
+
+async def _beat(seconds: float) -> None:
+    """Heartbeats tell Temporal that the worker lives, and are how a cancellation reaches the activity."""
+    while True:
+        await asyncio.sleep(seconds)
+        activity.heartbeat()

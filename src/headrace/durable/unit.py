@@ -1,0 +1,212 @@
+"""The inside of an activity, a step or a task: a small run of its own, with one thing to do."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import nullcontext
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from .. import messages as m
+from ..capabilities.masking import Masker
+from ..core.capability import AbstractCapability
+from ..core.chain import Stage
+from ..core.context import RunContext
+from ..core.conversation import Conversation
+from ..core.model import Model, ModelSettings
+from ..core.model_call import MAX_RETRY_AFTER
+from ..core.response_writer import ResponseWriter
+from ..core.run import Run
+from ..core.tool import ToolCall
+from ..core.usage import RunUsage
+from ..exceptions import HeadraceError, ModelConnectionError, ModelError, RunCancelled, StoreError, UserError
+from ..messages.record import to_plain
+from .approvals import ask_callback
+from .durability import Durability
+from .jobs import Call, Cue, Failure, Job, Live, Request, Result, Spent, UnitFailed
+from .live import LiveEvent, LiveEvents, redactions
+from .packing import pack
+from .publisher import Publisher
+
+logger = logging.getLogger("headrace.durable")
+
+
+class Unit:
+    def __init__(self, durability: Durability, job: Job, host: Run, model: Model, deps: Any) -> None:
+        """`host` is the workflow's run, or a stand-in for it that has the same tools and capabilities."""
+        self.durability = durability
+        self.job = job
+        self.host = host
+        self.model = model
+        self.deps = deps
+
+    async def attempt(self, number: int, tries: int) -> bytes:
+        """Raises only if the engine should try again. Any other error is part of the result."""
+        attempt = _Attempt(self, number)
+        if error := await attempt.run():
+            wait = getattr(error, "retry_after", None) or 0
+            if tries < self.durability.max_attempts and self._may_pass(error) and wait <= MAX_RETRY_AFTER:
+                await asyncio.sleep(wait - self.durability.retry_delay)
+                raise error
+            if not isinstance(error, HeadraceError):
+                logger.error("The unit %r failed", self.job.label, exc_info=error)
+            attempt.result.failure = Failure.of(error)
+        return attempt.result.encode()
+
+    def _may_pass(self, error: Exception) -> bool:
+        # A tool may have had effects before it raised, so by default its errors are not retried.
+        if isinstance(error, ModelError) and self.job.request:
+            return error.retryable
+        return isinstance(error, (_NotBegun, _TimedOut, *self.durability.retry_on))
+
+
+class _NotBegun(StoreError):
+    """The backlog could not be published, so the unit did nothing."""
+
+
+class _TimedOut(UnitFailed):
+    pass
+
+
+class _Spending(RunUsage):
+    """Notes what a tool's sub-agents add, for the workflow to add as well."""
+
+    spent: list[Spent]
+
+    def add(self, usage: m.RequestUsage, model: str | None, provider: str | None) -> None:
+        super().add(usage, model, provider)
+        self.spent.append((usage, model, provider))
+
+
+class _Attempt(AbstractCapability[Any]):
+    """It is the outermost stage of its run's chain: what gets this far goes to the store and the handler."""
+
+    def __init__(self, unit: Unit, number: int) -> None:
+        self.unit = unit
+        self.number = number
+        self.result = Result()
+        self._events: list[m.LogEvent] = []
+        self._error: Exception | None = None
+        self._start = time.monotonic()
+
+    async def run(self) -> Exception | None:
+        unit, job, host, result = self.unit, self.unit.job, self.unit.host, self.result
+        conversation = Conversation(job.conversation_id, host.conversation.cwd, parent=host.conversation)
+        conversation.messages = list(job.messages)
+        processors = unit.durability.live_processors or ()
+        conversation.capabilities = [self, *redactions(host.capabilities), *processors]
+        usage = _Spending(**job.usage)
+        usage.spent = result.spent
+        config = replace(host.config, capabilities=(), instructions=(), model=unit.model, deps=unit.deps)
+        run = Run(config, [], conversation=conversation, usage=usage, steps=self._steps)
+        run.id = job.run_id
+        try:
+            async with unit.durability.store if job.session_id else nullcontext():
+                run.start()
+                await run.result()
+        except RunCancelled:
+            result.cancelled = True
+        except Exception as error:
+            self._error = error
+        result.events = pack(self._events, result.response.parts if result.response else ())
+        result.inbox, result.tool_calls = run.inbox, usage.tool_calls - job.usage["tool_calls"]
+        return self._error
+
+    async def for_run(self, ctx: RunContext[Any]) -> _Attempt:
+        job = self.unit.job
+        ctx.prompt, ctx.run_step = job.prompt, job.run_step
+        return self
+
+    async def run_stage(self, ctx: RunContext[Any], stage: Stage) -> None:
+        events = self._deliver(ctx, stage)
+        if handler := self.unit.durability.event_stream_handler:
+            await handler(ctx, LiveEvents(events, self.unit.job.id, self.number))
+        async for _ in events:
+            pass
+
+    async def _deliver(self, ctx: RunContext[Any], stage: Stage) -> AsyncIterator[LiveEvent]:
+        durability, job, host = self.unit.durability, self.unit.job, self.unit.host
+        publisher = job.session_id and Publisher(durability.store, job, self.number, host, ctx.run.raw_texts)
+        wanted = False
+        while batch := await stage.inbox.read(hold=True):
+            if publisher:
+                try:
+                    await publisher.publish(batch)
+                except StoreError as error:
+                    raise _NotBegun(str(error)) from error
+            for event in batch if durability.event_stream_handler else ():
+                if isinstance(event, Cue | Live):
+                    wanted = isinstance(event, Live) or event.for_handler
+                elif wanted and isinstance(event, m.PermissionRequested):
+                    yield Masker.of(host).record(event)
+                elif wanted and not isinstance(event, m.LifecycleEvent):
+                    yield event
+            stage.inbox.release()
+
+    async def _steps(self, run: Run) -> None:
+        job, timeout = self.unit.job, self.unit.durability.timeout
+        backlog: list[Any] = [*job.backlog, Live()]
+        await run.emit(backlog)
+        await run.chain.drained()
+        run.witness = self._witness
+        self._start = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                if job.request:
+                    await self._request(run, job.request)
+                elif job.call:
+                    await self._as_host(run, job.call)
+        except Exception as error:
+            kind = ModelConnectionError if job.request else _TimedOut
+            message = f"The unit {job.label!r} took longer than its timeout of {timeout} seconds."
+            self._error = kind(message) if limit.expired() else error
+        finally:
+            run.witness = None
+            self.result.duration = time.monotonic() - self._start
+
+    def _witness(self, events: Sequence[m.LogEvent]) -> None:
+        if not self._events:
+            self.result.first_output = time.monotonic() - self._start
+        self._events += events
+
+    async def _request(self, run: Run, request: Request) -> None:
+        model = self.unit.model
+        arguments = request.messages, cast(ModelSettings, request.settings), request.parameters
+        if not request.origin:
+            self.result.response = await model.request(*arguments)
+            return
+        origin = replace(request.origin, execution_attempt=self.number)
+        writer = ResponseWriter(model.model_name, model.system, run.emit, request.parameters, origin)
+        try:
+            await model.request_stream(*arguments, writer)
+            self.result.response = await writer.finish()
+        finally:
+            self.result.response = self.result.response or writer.unfinished("incomplete")
+
+    async def _as_host(self, run: Run, wanted: Call) -> None:
+        """A sub-agent takes its tools and its rules from the run that starts it."""
+        job, host, own = self.unit.job, self.unit.host, run.capabilities
+        if not (tool := host.tools.get(wanted.tool_name)):
+            raise UserError(f"This worker's agent has no tool {wanted.tool_name!r}, but the workflow's has.")
+        call = ToolCall(tool, wanted.tool_call_id, wanted.args)
+        ctx = replace(
+            run.ctx,
+            tool_call_id=call.tool_call_id,
+            tool_name=tool.name,
+            retry=job.retry,
+            max_retries=job.max_retries,
+        )
+        run.config = replace(host.config, deps=self.unit.deps)
+        run.tools, run.tool_guards, run.capabilities = host.tools, host.tool_guards, host.capabilities
+        try:
+            if wanted.question:
+                self.result.decision = await ask_callback(ctx, call, wanted.question)
+            else:
+                returned = await tool.run(ctx, call)
+                self.result.returned = replace(returned, content=to_plain(returned.content))
+        finally:
+            run.capabilities = own

@@ -1,0 +1,57 @@
+import asyncio
+import zlib
+from contextlib import asynccontextmanager
+
+from prefect import flow, get_client
+from prefect.flow_engine import run_flow
+from prefect.results import ResultRecord
+from prefect.settings import get_current_settings
+from prefect.states import Pending, Scheduled
+
+from headrace.durable.prefect import PrefectDurability, answer_permission
+from tests.durable import scenarios
+
+AGENTS = scenarios.agents(PrefectDurability)
+running = {}
+
+
+@flow
+async def conversation(agent: str, run: str):
+    return await scenarios.converse(AGENTS[agent], run)
+
+
+@asynccontextmanager
+async def serving():
+    yield
+
+
+def launch(flow_run):
+    running[str(flow_run.id)] = asyncio.create_task(run_flow(conversation, flow_run, flow_run.parameters))
+    return str(flow_run.id)
+
+
+async def start(agent, run):
+    async with get_client() as client:
+        parameters = {"agent": agent, "run": run}
+        return launch(await client.create_flow_run(conversation, parameters=parameters, state=Pending()))
+
+
+async def recover(id):
+    """As `prefect flow-run retry` does."""
+    async with get_client() as client:
+        await client.set_flow_run_state(id, Scheduled(), force=True)
+        launch(await client.read_flow_run(id))
+
+
+async def answer(id, request_id, allow):
+    await answer_permission(id, request_id, allow)
+
+
+async def cancel(id):
+    running[id].cancel()
+
+
+async def recorded(id):
+    files = get_current_settings().results.local_storage_path.glob("headrace-*")
+    results = [ResultRecord.deserialize(file.read_bytes()).result for file in files]
+    return "".join(zlib.decompress(each).decode() for each in results if isinstance(each, bytes))

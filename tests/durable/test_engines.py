@@ -1,0 +1,327 @@
+"""One suite for the three real engines. A worker process runs the agents of scenarios.py."""
+
+import asyncio
+import itertools
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import pytest
+
+from headrace import Client
+from headrace.exceptions import SessionNotFound
+from tests.durable.servers import ENGINES, ROOT, engine_server
+from tests.durable.viewing import data, shown
+from tests.loopback import CUT, STALL, Loopback, calls, deltas, status, text
+
+pytestmark = [pytest.mark.external, pytest.mark.timeout(240)]
+numbers = itertools.count(1)
+
+
+class Engine:
+    def __init__(self, name, folder, env, model):
+        self.name, self.folder, self.model = name, folder, model
+        self.env = env | model.env | {"DURABLE_TEST_FOLDER": str(folder)}
+        (folder / "notes.jsonl").touch()
+        self.launch()
+
+    def launch(self):
+        command = [sys.executable, "-m", "tests.durable.worker", self.name]
+        with open(self.folder / "worker.log", "a") as log:
+            self.worker = subprocess.Popen(
+                command, env=self.env, stdin=subprocess.PIPE, stdout=log, stderr=log
+            )
+
+    def kill(self):
+        with self.worker:
+            self.worker.kill()
+
+    def notes(self, run, what):
+        lines = (self.folder / "notes.jsonl").read_text().split("\n")[:-1]
+        return [value for owner, kind, value in map(json.loads, lines) if (owner, kind) == (run, what)]
+
+    async def until(self, condition):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(60):
+                while not (value := condition()):
+                    await asyncio.sleep(0.02)
+                return value
+        pytest.fail(
+            f"It never happened. The worker said:\n{(self.folder / 'worker.log').read_text()[-6000:]}"
+        )
+
+    async def tell(self, *command):
+        self.worker.stdin.write(json.dumps([number := next(numbers), *command]).encode() + b"\n")
+        self.worker.stdin.flush()
+        [reply] = await self.until(lambda: self.notes(number, "reply"))
+        assert "error" not in reply
+        return reply["value"]
+
+
+class Run:
+    """A workflow, and a viewer that follows it from this process."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.name = f"run-{next(numbers)}"
+        self.events = []
+        self.viewer = None
+
+    async def start(self, *replies, agent="main"):
+        self.engine.model.replies[:], self.engine.model.requests[:] = replies, []
+        self.id = await self.engine.tell("start", agent, self.name)
+        self.viewer = asyncio.create_task(self._view())
+
+    async def _view(self):
+        async with Client(store=self.engine.folder / "sessions.db") as client:
+            while True:
+                with suppress(SessionNotFound):
+                    async for batch in client.watch(self.id):
+                        self.events += batch
+                await asyncio.sleep(0.02)
+
+    def notes(self, what):
+        return self.engine.notes(self.name, what)
+
+    async def sees(self, name, count=1):
+        return await self.engine.until(lambda: len(found := data(self.events, name)) >= count and found)
+
+    async def outcome(self):
+        await self.sees("session.idle")
+        return (await self.engine.until(lambda: self.notes("outcome")))[-1]
+
+    async def crash(self):
+        self.engine.kill()
+        self.engine.launch()
+        await self.engine.tell("recover", self.id)
+
+    def lives(self):
+        """What the handler in the workflow saw, for each process that ran it."""
+        return [[e for _, e in life] for _, life in itertools.groupby(self.notes("buffered"), lambda n: n[0])]
+
+    def live(self):
+        return [event for _, _, event in self.notes("live")]
+
+    def rows(self):
+        with closing(sqlite3.connect(self.engine.folder / "rows.db")) as db:
+            return [
+                row
+                for (row,) in db.execute("SELECT text FROM rows WHERE run = ? ORDER BY rowid", (self.name,))
+            ]
+
+    @property
+    def requests(self):
+        return self.engine.model.requests
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request, tmp_path_factory):
+    pytest.importorskip(ENGINES[request.param], reason=f"It needs the {request.param} extra")
+    if request.param == "temporal" and not shutil.which("temporal"):
+        pytest.skip("It needs the `temporal` program on PATH")
+    folder = tmp_path_factory.mktemp(request.param)
+    with engine_server(request.param, folder) as env, Loopback() as model:
+        engine = Engine(request.param, folder, env, model)
+        yield engine
+        engine.kill()
+
+
+@pytest.fixture
+async def run(engine):
+    yield (run := Run(engine))
+    if run.viewer:
+        run.viewer.cancel()
+        await asyncio.gather(run.viewer, return_exceptions=True)
+
+
+LOOK = deltas("Let me ", "look.") + calls(("look_up", {"topic": "bees"}))
+LOOKING = ["part_start Let me ", "final_result", "part_delta look.", "part_end Let me look."]
+LOOKING += ["part_start", "part_delta", "part_end", "function_tool_call", "looked bees call_0"]
+LOOKING += ["function_tool_result about bees"]
+ANSWER = text("Bees ", "make ", "honey.")
+ANSWERING = ["part_start Bees ", "final_result", "part_delta make ", "part_delta honey."]
+ANSWERING += ["part_end Bees make honey."]
+ANSWERED = {"output": "Bees make honey.", "requests": 2}
+
+
+async def test_a_crash_in_mid_stream(run, engine):
+    await run.start(LOOK, [*deltas("Wasps ", "sting"), STALL], ANSWER)
+    await engine.until(lambda: "Wasps sting" in shown(run.events) and "part_delta sting" in run.rows())
+    await run.crash()
+
+    assert await run.outcome() == ANSWERED
+    assert len(run.requests) == 3
+    assert run.requests[2].json == run.requests[1].json
+    assert run.notes("tool") == ["bees"]
+    assert run.lives() == [LOOKING, LOOKING + ANSWERING]
+    lost = ["part_start Wasps ", "final_result", "part_delta sting"]
+    assert run.live() == LOOKING + lost + LOOKING[-1:] + ANSWERING
+    assert run.rows() == LOOKING + ANSWERING
+    assert shown(run.events) == ["Let me look.", "Bees make honey."]
+    assert len(data(run.events, "assistant.message_retracted")) == 1
+    assert [turn.turn_id for turn in data(run.events, "assistant.turn_start")] == ["1", "2"]
+    if engine.name == "temporal":
+        await engine.tell("replay", run.id)
+        assert run.lives()[-1] == 2 * (LOOKING + ANSWERING)
+        assert (len(run.requests), run.notes("tool")) == (3, ["bees"])
+
+
+async def test_a_crash_in_mid_tool(run, engine):
+    await run.start(calls(("slow", {}), ("look_up", {"topic": "bees"})), ANSWER)
+    await run.sees("tool.execution_progress")
+    await engine.until(lambda: "looked bees call_1" in run.rows())
+    await asyncio.sleep(1.5)  # For the engine to record the quick call.
+    await run.crash()
+    await run.sees("tool.execution_progress", 2)
+    (engine.folder / f"{run.name}.go").touch()
+
+    assert await run.outcome() == ANSWERED
+    assert len(run.requests) == 2
+    assert sorted(run.notes("tool")) == ["bees", "slow", "slow"]
+    assert [m["content"] for m in run.requests[1].json["messages"][-2:]] == ["at last", "about bees"]
+    first, second = run.lives()
+    assert second[: len(first)] == first
+    assert second[-7:] == ["function_tool_result at last", "function_tool_result about bees", *ANSWERING]
+    assert sorted(run.rows()) == sorted(second)
+    assert run.live().count("looked bees call_1") == 1
+    assert shown(run.events) == ["Bees make honey."]
+    assert [each.tool_call_id for each in data(run.events, "assistant.message_retracted")] == ["call_0"]
+    for name in ("tool.execution_start", "tool.execution_complete"):
+        assert [each.tool_call_id for each in data(run.events, name)] == ["call_0", "call_1"]
+
+
+async def test_approvals_wait_across_a_restart(run, engine):
+    await run.start(
+        calls(("pay", {"amount": 5}), ("pay", {"amount": 7}), ("look_up", {"topic": "x"})), ANSWER
+    )
+    [first] = await run.sees("permission.requested")
+    await engine.tell("answer", run.id, first.request_id, False)
+    _, second = await run.sees("permission.requested", 2)
+    assert second.permission_request.arguments == {"amount": 7}
+    await asyncio.sleep(1.5)
+    await run.crash()
+    await engine.tell("answer", run.id, second.request_id, True)
+
+    assert await run.outcome() == ANSWERED
+    assert run.notes("tool") == ["x", "pay 7"]
+    assert len(data(run.events, "permission.requested")) == run.live().count("permission_requested") == 2
+    outcomes = [(each.request_id, each.result.kind) for each in data(run.events, "permission.completed")]
+    assert outcomes == [(first.request_id, "denied-interactively-by-user"), (second.request_id, "approved")]
+
+
+async def test_can_use_tool_decides_inside_a_unit(run, engine):
+    await run.start(calls(("pay", {"amount": 8})), ANSWER, agent="callback")
+    assert await run.outcome() == ANSWERED
+    assert run.notes("tool") == ["pay 4"]
+    assert engine.notes(run.id, "asked") == [data(run.events, "permission.requested")[0].request_id]
+
+
+async def test_an_approval_times_out(run):
+    await run.start(calls(("pay", {"amount": 8})), ANSWER, agent="impatient")
+    assert await run.outcome() == ANSWERED
+    assert run.notes("tool") == []
+    assert "Nobody answered" in run.requests[1].json["messages"][-1]["content"]
+
+
+async def test_the_session_is_redacted_and_can_be_resumed(run, engine):
+    await run.start(LOOK, text("It is hun", "ter2, ", "they say."))
+    assert (await run.outcome())["output"] == "It is hunter2, they say."
+    assert shown(run.events) == ["Let me look.", "It is [REDACTED], they say."]
+    assert "hun" not in repr([run.events, run.live()])
+    assert run.requests[0].headers["x-tenant-key"].startswith("header-key")
+    recorded = await engine.tell("recorded", run.id)
+    assert "they say." in recorded
+    assert "header-key" not in recorded and "dummy-key" not in recorded
+
+    store = engine.folder / "sessions.db"
+    command = [sys.executable, "-m", "headrace", "sessions", "show", run.id, "--store", store]
+    listing = subprocess.run(command, env=engine.env, capture_output=True, text=True, check=True).stdout
+    assert "It is [REDACTED], they say." in listing
+    engine.model.replies.append(text("More."))
+    async with Client(store=store, model=engine.model.model(), tools=[]) as client:
+        await (await client.resume_session(run.id)).send_and_wait("And?")
+    contents = [message["content"] for message in run.requests[-1].json["messages"]]
+    assert contents == ["Go.", "Let me look.", "about bees", "It is hunter2, they say.", "And?"]
+
+
+async def test_a_broken_stream_is_retried_and_retracted(run):
+    await run.start([*deltas("Wasps"), CUT], status(503), ANSWER)
+    assert await run.outcome() == {"output": "Bees make honey.", "requests": 1}
+    assert shown(run.events) == ["Bees make honey."]
+    assert run.lives() == [ANSWERING]
+    assert sorted({attempt for _, attempt, _ in run.notes("live")}) == [1, 3]
+
+
+async def test_retries_do_not_multiply_and_then_the_fallback_answers(run):
+    await run.start(*[status(503)] * 3, ANSWER, agent="fallback")
+    assert (await run.outcome())["output"] == "Bees make honey."
+    assert [request.json["model"] for request in run.requests] == ["test", "test", "test", "spare"]
+
+
+async def test_a_permanent_error_is_not_retried(run):
+    await run.start(status(401, "Wrong key dummy-key"))
+    outcome = await run.outcome()
+    assert (outcome["error"], len(run.requests)) == ("AuthenticationError", 1)
+    assert "dummy-key" not in outcome["message"]
+    assert [error.status_code for error in data(run.events, "session.error")] == [401]
+
+
+async def test_a_tool_that_raises_fails_the_run_at_once(run):
+    await run.start(calls(("broken", {})))
+    assert await run.outcome() == {"error": "UnitFailed", "message": "KeyError: 'no such order'"}
+    assert run.notes("tool") == ["broken"]
+    assert [idle.outcome for idle in data(run.events, "assistant.idle")] == ["failed"]
+
+
+async def test_a_unit_times_out(run):
+    await run.start(*[[*deltas("Hm"), STALL]] * 2, agent="impatient")
+    outcome = await run.outcome()
+    assert (outcome["error"], len(run.requests)) == ("ModelConnectionError", 2)
+    assert shown(run.events) == ["Hm"]
+
+
+@pytest.mark.parametrize("during", ["stream", "tool"])
+async def test_cancelling_the_workflow_stops_its_unit(run, engine, during):
+    await run.start([*deltas("Hm"), STALL] if during == "stream" else deltas("Hm") + calls(("slow", {})))
+    await run.sees("assistant.message_delta" if during == "stream" else "tool.execution_progress")
+    await engine.tell("cancel", run.id)
+    await run.sees("session.idle")
+    assert [idle.outcome for idle in data(run.events, "assistant.idle")] == ["aborted"]
+    assert [message.content for message in data(run.events, "assistant.message")] == ["Hm"]
+    assert len(run.notes("tool cancelled")) == (during == "tool")
+    assert len(run.requests) == 1
+    while engine.name == "temporal" and (state := await engine.tell("status", run.id)) != "CANCELED":
+        assert state == "RUNNING"
+
+
+async def test_a_sub_agent_runs_inside_its_call(run):
+    await run.start(calls(("helper", {"prompt": "Bees?"})), LOOK, text("Honey."), ANSWER)
+    assert await run.outcome() == {"output": "Bees make honey.", "requests": 4}
+    assert "subagent looked bees call_0" in run.lives()[0]
+    assert [each.agent_name for each in data(run.events, "subagent.completed")] == ["helper"]
+    assert shown(run.events) == ["Bees make honey."]
+
+
+async def test_a_conversation_past_the_payload_limit(run, engine):
+    sizes = [6_000_000, *range(100_000, 100_020, 2)]
+    await run.start(*(calls(("noise", {"size": size})) for size in sizes), ANSWER, agent="unwatched")
+    [outcome] = await engine.until(lambda: run.notes("outcome"))
+    assert outcome["output"] == "Bees make honey."
+    sent = [
+        len(message["content"]) for message in run.requests[-1].json["messages"] if message["role"] == "tool"
+    ]
+    assert sent == sizes
+    if engine.name == "temporal":
+        assert await engine.tell("replay", run.id) < sum(sizes)
+
+
+def test_the_example(engine, tmp_path):
+    engine.model.replies[:] = [calls(("order_status", {"order": "A17"})), text("It has ", "shipped.")]
+    command = [sys.executable, ROOT / "examples" / "durable" / f"on_{engine.name}.py"]
+    done = subprocess.run(command, env=engine.env, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1] == "It has shipped."
+    assert engine.model.requests[-1].json["messages"][-1]["content"] == "Order A17 left the warehouse today."
