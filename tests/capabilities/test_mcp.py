@@ -29,7 +29,8 @@ for line in sys.stdin:
     reply = {"error": {"code": -32601, "message": "Method not found"}}
     if request["method"] == "initialize":
         info = {"name": "old", "version": "1"}
-        reply = {"result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}}
+        offer = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
+        reply = {"result": {"serverInfo": info, **offer}}
     elif request["method"] == "tools/list":
         at = int(params.get("cursor", 0))
         schema = {"type": "object", "properties": {"ctx": {"$ref": "#/nowhere"}}}

@@ -28,6 +28,7 @@ async def test_the_file_joins_the_instructions(tmp_path, name, content):
         ("docs/guide.md", TEXT.encode(), None),
         ("../notes.md", TEXT.encode(), "outside the project"),
         (".env", b"KEY=dummy", "not a Markdown file"),
+        ("key.md", b"-----BEGIN PRIVATE KEY-----\nZHVtbXk=", "secrets file"),
         ("guide.md", TEXT.encode("cp1252"), "not UTF-8"),
         ("guide.md", b"x" * 300_000, "larger than"),
         ("guide.md", None, "No such file"),

@@ -54,9 +54,17 @@ def read_markdown(path: Path, project: Path | None) -> str:
         raise ValueError("a link leads outside the project")
     if target.suffix.lower() != ".md" or not target.is_file():
         raise ValueError("it is not a Markdown file, nor a link to one")
+    if target != path and _is_secret(target):
+        raise ValueError("a link leads to a secrets file")
     if target.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES // 1024} KiB")
     try:
         return target.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"it is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+
+
+def _is_secret(path: Path) -> bool:
+    from ..tools.paths import is_secret  # Links are rare, and a bare agent has no other use for the tools.
+
+    return is_secret(path)

@@ -86,12 +86,13 @@ def _child_config(ctx: RunContext[Any], name: str, agent: AgentDefinition) -> Ru
     config = replace(
         parent.config,
         name=name,
-        model=agent.model or ctx.model,
+        model=agent.model or (parent.config.model if ctx.realtime else ctx.model),
         instructions=[*(parent.config.instructions if agent is GENERAL_PURPOSE else ()), agent.prompt],
         tools=list(tools.values()),
         capabilities=[
             each if isinstance(each, Compaction) else _RequestWrapper(each)
             for each in using(parent.capabilities, "wrap_model_request")
+            if not each.inherited
         ],
         output=Output(),
     )

@@ -79,6 +79,17 @@ from .parts import (
     messages_from_json,
     messages_to_json,
 )
+from .realtime import (
+    RealtimeInputSpeechEndEvent,
+    RealtimeInputSpeechStartEvent,
+    RealtimeInputTranscriptionErrorEvent,
+    RealtimeOutputSpeechEndEvent,
+    RealtimeOutputSpeechStartEvent,
+    RealtimeResponseInterruptedEvent,
+    RealtimeSessionErrorEvent,
+    RealtimeSessionReconnectEvent,
+    RealtimeTurnCompleteEvent,
+)
 from .usage import RequestUsage
 
 __all__ = [
@@ -124,6 +135,15 @@ __all__ = [
     "PermissionOutcome",
     "PermissionRequested",
     "PromptSteered",
+    "RealtimeInputSpeechEndEvent",
+    "RealtimeInputSpeechStartEvent",
+    "RealtimeInputTranscriptionErrorEvent",
+    "RealtimeOutputSpeechEndEvent",
+    "RealtimeOutputSpeechStartEvent",
+    "RealtimeResponseInterruptedEvent",
+    "RealtimeSessionErrorEvent",
+    "RealtimeSessionReconnectEvent",
+    "RealtimeTurnCompleteEvent",
     "RequestUsage",
     "Retracted",
     "RetryFeedbackPart",

@@ -253,6 +253,8 @@ class CustomEvent:
         return to_plain(self)
 
 
+from .realtime import VoiceEvent  # noqa: E402 - it builds on `Event`.
+
 AgentStreamEvent: TypeAlias = (
     PartStartEvent
     | PartDeltaEvent
@@ -268,5 +270,6 @@ AgentStreamEvent: TypeAlias = (
     | CompactionStartEvent
     | CompactionEndEvent
     | SubagentEvent
+    | VoiceEvent
     | CustomEvent
 )

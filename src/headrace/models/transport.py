@@ -9,8 +9,8 @@ import io
 import os
 import ssl
 import urllib.request
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from ipaddress import ip_address
 from time import monotonic
@@ -303,3 +303,43 @@ class Exchange:
             response.close()
         for _ in range(4):  # The socket closes, and aiohttp's writing task ends, in callbacks.
             await asyncio.sleep(0)
+
+
+async def _refuse_failures(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """`ws_connect` would drop the server's reason, and follow a redirect with our key."""
+    response = await send(request)
+    if response.status < 300:
+        return response
+    async with response:
+        raise http_error(response.status, response.headers, await response.content.read(1 << 16))
+
+
+@asynccontextmanager
+async def websocket(address: str, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+    url, is_local = _parse(address)
+    pool = _pool()
+    pool.users += 1
+    try:
+        async with aiohttp.ClientSession(
+            connector=pool.session().connector, connector_owner=False, middlewares=[_refuse_failures]
+        ) as session:
+            try:
+                socket = await session.ws_connect(
+                    url,
+                    headers=headers,
+                    proxy=None if is_local else _proxy(url, *map(os.environ.get, _PROXY_VARIABLES)),
+                    ssl=url.scheme != "https" or _trust(os.environ.get("SSL_CERT_FILE")),
+                    heartbeat=20,
+                    max_msg_size=32 << 20,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=1),
+                )
+            except aiohttp.WSServerHandshakeError:
+                raise ModelError("it offers no websocket. Check the base URL.") from None
+            except (aiohttp.ClientError, OSError) as error:
+                raise ModelConnectionError(f"could not connect: {error}.") from None
+            async with socket:
+                yield socket
+    finally:
+        pool.users -= 1
