@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from headrace import Agent, RunContext, Tool
+from headrace import Agent, AgentOptions, Client, RunContext, SessionEventType, Tool, query
 from headrace.capabilities import AbstractCapability, HookResult, Hooks, ProcessEventStream
 from headrace.core.effects import Effects
 from headrace.exceptions import PromptBlocked, ToolDenied, ToolError, UserError
@@ -300,6 +300,28 @@ async def test_tool_hooks_guard_sub_agents():
     part = await tool_result(Agent(TestModel(), tools=[child], capabilities=[Hooks(pre_tool_use=guard)]))
     assert (part.outcome, calls) == ("success", [])
     assert "Not today." in part.content
+
+
+async def test_an_allowing_hook_approves_a_call_on_query(tmp_path):
+    agent, calls = agent_with(Hooks(pre_tool_use=lambda call: ALLOW), requires_approval=True)
+    options = AgentOptions(TestModel(call_tools=["echo"]), tools=agent.options.tools, cwd=tmp_path)
+    for capabilities, expected in [([], []), (agent.options.capabilities, ["a"])]:
+        async for _ in query(prompt="go", options=dataclasses.replace(options, capabilities=capabilities)):
+            pass
+        assert calls == expected
+
+
+async def test_a_session_starts_and_ends_once_and_reports_its_hooks():
+    events = []
+    hooks = Hooks(**dict.fromkeys(["session_start", "stop", "session_end"], lambda input: None))
+    async with Client() as client:
+        session = await client.create_session(model=TestModel(), tools=[], capabilities=[hooks])
+        async with session:
+            session.on(events.append)
+            await session.send_and_wait("one")
+            await session.send_and_wait("two")
+    hook_types = [event.data.hook_type for event in events if event.type is SessionEventType.HOOK_END]
+    assert hook_types == ["sessionStart", "agentStop", "agentStop", "sessionEnd"]
 
 
 async def test_listeners():

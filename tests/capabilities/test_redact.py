@@ -89,6 +89,7 @@ PATTERNS = [
     *("a+", "a{2,3}", "(?s)a.*?c", "a.*c", "(?:ab)+c", r"\w+ \w+", "[ab]{3,}", r"a\s*b"),
     *("a(?=bc)", "a(?!bc)", "(?<=ab)c+", "(?<!a)b", r"(?<=a )\w*"),
     *(r"\bab\b", r"a\B", "^ab", "(?m)^a+$", "b$", r"c\Z", "ab(?!$)", r"[$a]\$?b"),
+    *("[ab]+c", r"\b[a ]{2,}(b|c)", "[ab]+c|b", r"(?i)\w+? a"),
     *("(?i)AB", "(?x) a b # two letters"),
 ]
 
@@ -108,6 +109,13 @@ def test_long_texts_and_long_matches():
     for _ in range(8):
         text = "".join(rng.choices("abc <>", [500, 500, 500, 500, 1, 1], k=8000))
         assert streamed(Redact(patterns, replacement="#"), split(text, rng)).content == oracle(patterns, text)
+
+
+def test_an_address_pattern_gets_through_a_long_word():
+    """Tried at every letter, this would outlast the test's timeout."""
+    word = "a" * 500_000
+    part = streamed(Redact(r"[\w.+-]+@[\w-]+\.\w+", replacement="#"), [word, word, " x@y", ".z !"])
+    assert part.content == f"{word}{word} # !"
 
 
 def test_json_stays_valid_and_escapes_hide_nothing():
@@ -323,6 +331,7 @@ async def test_it_works_step_by_step_and_on_any_stream():
     ("options", "message"),
     [
         ({"patterns": "("}, "no regular expression"),
+        ({"patterns": "\bkey"}, "backspace"),
         ({"patterns": "a*"}, "empty text"),
         ({"patterns": r"key=\K\w+"}, "lookbehind"),
         ({"patterns": [3]}, "not a int"),

@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind, StatusCode
 
 from headrace import Agent
-from headrace.capabilities import Redact, Tracing
+from headrace.capabilities import AgentDefinition, Redact, Tracing
 from headrace.exceptions import ToolError
 from headrace.testing import FunctionModel, TestModel
 
@@ -61,6 +61,13 @@ async def test_spans_nest(traces, child_traces_too):
     child_run = ("invoke_agent child", [chat, ("execute_tool query", [("database", [])]), chat])
     steps = [chat, ("execute_tool lookup", []), ("execute_tool child", [child_run]), chat]
     assert traces.tree() == [("request", [("invoke_agent main", steps)])]
+
+
+async def test_a_defined_sub_agent_has_one_span_for_each_request(traces):
+    agents = {"helper": AgentDefinition("Helps.", "Help.")}
+    result = await Agent(TestModel(), agents=agents, capabilities=[traces.capability()]).run("x")
+    assert len(traces.named("invoke_agent helper")) == 1
+    assert len(traces.named("chat")) == result.usage.requests == 3
 
 
 async def test_attributes_and_no_content(traces):

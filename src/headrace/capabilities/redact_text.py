@@ -19,7 +19,10 @@ LOOKBEHIND = 256
 LONG_HOLD = 1024
 
 _FLAGS = {re.I: regex.I, re.M: regex.M, re.S: regex.S, re.X: regex.X, re.A: regex.A}
-_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\$", re.S)  # An escape, a class or `$`.
+_CLASS = r"\[\^?\]?(?:\\.|[^\]\\])*\]"
+_TOKEN = re.compile(rf"\\.|{_CLASS}|\$", re.S)
+_GROUP = regex.compile(r"\((?:[^()]|(?R))*+\)")
+_LEADING_RUN = re.compile(rf"(?:\(\?[aims]+\))?((?:\\b)?(?:{_CLASS}|\\[wdS])(?:\+|\{{\d+,\}}))")
 _NOTHING = r"[^\s\S]"
 _PUNCTUATION = re.compile(r"[\s,:\[\]{}]*")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
@@ -38,6 +41,8 @@ class Matcher:
             checked = regex.compile(source, flags)
         except regex.error as error:
             raise UserError(f"The pattern {source!r} is no regular expression: {error}") from None
+        if "\b" in source:
+            raise UserError(rf"The pattern {source!r} has a backspace. For \b, use r'...', or '...' in YAML.")
         if checked.fullmatch(""):
             raise UserError(f"The pattern {source!r} matches empty text")
         if {r"\K", r"\G"} & set(_TOKEN.findall(source)):
@@ -45,7 +50,11 @@ class Matcher:
         # `regex` takes the end of a chunk for the end of the text, unless an anchor tries to read past it.
         peek = rf"(?={_NOTHING})" if checked.flags & regex.M else rf"(?=\n?{_NOTHING})"
         source = _TOKEN.sub(lambda t: f"(?:{peek}|{t[0]})" if t[0] in ("$", r"\Z", r"\z") else t[0], source)
-        source += "\n" if checked.flags & regex.X else ""  # It may end in a comment.
+        if checked.flags & regex.X:
+            source += "\n"  # It may end in a comment.
+        elif (run := _LEADING_RUN.match(source)) and "|" not in _GROUP.sub("", _TOKEN.sub("", source)):
+            # If `\w+@...` fails at the start of a word, it fails all through it. Trying would be quadratic.
+            source += f"|{run[1]}+(*SKIP)(*FAIL)"
         self.search = regex.compile(source, checked.flags).search
         # A partial match alone will not do, as `regex` prefers a whole one even if more text could change
         # it. This never matches whole: it steps over settled matches and stops where one needs the end.
