@@ -59,7 +59,8 @@ async def edit(
         if count * (len(new) - len(old)) > MAX_EDITABLE:
             raise ToolError(f"That would add more than {MAX_EDITABLE:,} characters to the file.")
         usual = _line_end(text) or "\n"
-        pieces, position = [], 0
+        pieces: list[str] = []
+        position = 0
         for start, end in spans:
             pieces += text[position:start], new.replace("\n", _line_end(text[start:end]) or usual)
             position = end

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import codecs
 import os
-import signal
 import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,14 +12,12 @@ from pathlib import Path
 
 from ..core.tasks import Signal, in_thread, join
 from ..exceptions import ToolError
+from .reaping import end_processes
 
 HEAD, TAIL = 10_000, 20_000
 MAX_OUTPUT = 256_000_000
 
-# Seconds for the last output to arrive, for processes to tidy up, and for killed ones to go.
-GRACE_FOR_OUTPUT = 0.1
-GRACE_TO_EXIT = 0.25
-GRACE_TO_VANISH = 2.0
+GRACE_FOR_OUTPUT = 0.1  # Seconds that a child which holds the pipe gets after the shell has ended.
 
 
 class Excerpt:
@@ -145,35 +142,15 @@ class Command:
                 self._end(f"Timed out after {timeout:g} seconds.")
             if not self.stopped:
                 await self._until(lambda: self._pipe.closed, GRACE_FOR_OUTPUT)
-            self._left_processes = self._signal(signal.SIGTERM)
-            await self._until_gone(GRACE_TO_EXIT)
         finally:
-            self._signal(signal.SIGKILL)
+            ending = asyncio.create_task(in_thread(end_processes, self._process))
             try:
-                await self._until_gone(GRACE_TO_VANISH)
-                await join([exited])
+                await join([ending, exited])
+                self._left_processes = ending.result()
                 if not self._pipe.closed:
                     self._read()
             finally:
                 self._close_pipe()
-
-    def _signal(self, number: int) -> bool:
-        """Whether anyone in the group was there to get it."""
-        try:
-            os.killpg(self._process.pid, number)
-        except (ProcessLookupError, PermissionError):
-            return False
-        return True
-
-    async def _until_gone(self, seconds: float) -> None:
-        deadline = self._loop.time() + seconds
-        while self._signal(0) and self._loop.time() < deadline:
-            if self._process.returncode is not None:
-                # As a container's first process, we inherit the orphans and must reap them.
-                with suppress(ChildProcessError):
-                    while os.waitpid(-self._process.pid, os.WNOHANG)[0]:
-                        pass
-            await asyncio.sleep(0.002)
 
 
 def _bash() -> str:

@@ -58,8 +58,9 @@ async def read(
     def work() -> str | BinaryContent:
         path = locate(ctx.conversation.cwd, file_path)
         with open_regular(path) as file:
-            editable = path.stat().st_size <= MAX_EDITABLE
-            data = file.read(MAX_EDITABLE if editable else MAX_IMAGE + 1)
+            size = path.stat().st_size
+            editable = size <= MAX_EDITABLE
+            data = file.read(size if editable else MAX_IMAGE + 1)
             if image := _image(data, file_path):
                 return image
             encoding = encoding_of(data)

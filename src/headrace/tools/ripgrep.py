@@ -7,14 +7,13 @@ import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 from ..core.tasks import in_thread, join
 from ..exceptions import ToolError
-
-T = TypeVar("T")
+from ..messages.record import well_formed
 
 TIMEOUT = 60.0
+MAX_ARGUMENT = 10_000  # So that an error which quotes it fits in the pipe.
 
 _ALWAYS = [
     "--no-config",
@@ -41,13 +40,13 @@ class Ripgrep:
         self._stopped = False
 
     @classmethod
-    async def search(cls, work: Callable[[Ripgrep], T]) -> T:
+    async def search(cls, work: Callable[[Ripgrep], str]) -> str:
         ripgrep = cls()
         task = asyncio.create_task(in_thread(work, ripgrep))
         try:
             await asyncio.wait([task], timeout=TIMEOUT)
             if task.done():
-                return task.result()
+                return well_formed(task.result())
             raise ToolError(f"The search took more than {TIMEOUT:g} seconds. Give a narrower path.")
         finally:
             ripgrep._stop()
@@ -71,8 +70,8 @@ class Ripgrep:
         return self.run(folder, options if in_repository else ["--no-require-git", *options], end)
 
     def run(self, cwd: Path, arguments: Sequence[str], end: str) -> Iterator[list[str]]:
-        if any("\0" in argument for argument in arguments):
-            raise ToolError(r"An argument holds a NUL character. In a pattern, write \x00.")
+        if any("\0" in argument or len(argument) > MAX_ARGUMENT for argument in arguments):
+            raise ToolError(rf"A pattern has at most {MAX_ARGUMENT:,} characters. For NUL, write \x00.")
         command = [_program(), *_ALWAYS, *arguments]
         pipe = subprocess.PIPE
         with subprocess.Popen(

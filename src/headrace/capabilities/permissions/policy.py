@@ -160,7 +160,8 @@ class Permissions(FileGuard):
         root = next((root for root in roots if path.is_relative_to(root)), None)
         editing = tool.access == "edit"
         sensitive = ""
-        if tool.access != "list" and (has_secret_name(spellings[1]) or is_secret(path)):
+        # A search of a folder skips the secrets in it.
+        if not os.path.isdir(path) and (has_secret_name(spellings[1]) or is_secret(path)):
             sensitive = "The file may hold secrets."
         elif editing and any(starts_processes(each.removeprefix(str(root))) for each in spellings):
             sensitive = "Other programs run what this file says."

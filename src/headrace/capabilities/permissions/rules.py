@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from itertools import dropwhile
 from pathlib import Path
 
 from ...exceptions import UserError
@@ -49,10 +50,11 @@ def _line(words: Words) -> str:
 class CommandRule:
     def __init__(self, text: str) -> None:
         self.text = text
-        self._words = shlex.split(text.removesuffix(":*"))
-        if not self._words:
+        words = shlex.split(text.removesuffix(":*"))
+        self._command = list(dropwhile(re.compile(r"\w+=").match, words))
+        if not self._command:
             raise ValueError("it names no command")
-        line = _line(self._words)
+        line = _line(words)
         if text.endswith(":*"):
             self._patterns = [line, f"{line} *", f"{line}:*"]
         else:
@@ -64,7 +66,7 @@ class CommandRule:
 
     def denies(self, words: Words) -> bool:
         """Also with more arguments, with the options in another order, or by the program's full path."""
-        name, *wanted = self._words
+        name, *wanted = self._command
         program, arguments = program_of(words[0]), words[1:]
         if any(_like(" ".join([program, *arguments]), each.replace("\1", " ")) for each in self._patterns):
             return True

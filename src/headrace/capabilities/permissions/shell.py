@@ -83,7 +83,7 @@ def plain_commands(script: str) -> list[Words] | None:
         if source[position : node.start_byte].strip(b" \t\n"):
             return None
         position, text = node.end_byte, _text(node)
-        if node.type == "command" and node.children[0].type == "command_name":
+        if node.type == "command":
             if not re.fullmatch(rf"{_PLAIN_WORD}(?:[ \t]++{_PLAIN_WORD})*+", text):
                 return None
             commands.append(shlex.split(text))
@@ -98,14 +98,14 @@ def possible_commands(script: str) -> Iterator[Words]:
     """Every command in the script, however deep or wrapped. Raises `Unreadable`."""
     scripts = [script]
     for each in scripts:
-        if len(scripts) > MAX_NESTED_SCRIPTS:
-            raise Unreadable
         if "\\\n" in each:
             scripts.append(each.replace("\\\n", ""))  # Bash joins these lines even inside a word.
         for words in _simple_commands(_parse(each.replace(UNKNOWN, "${_}"))):
             for command in _unwrapped(words):
                 yield command
                 scripts += (inner for inner in _inner_scripts(command) if inner not in scripts)
+                if len(scripts) > MAX_NESTED_SCRIPTS:
+                    raise Unreadable
 
 
 def _simple_commands(root: Node) -> Iterator[Words]:
