@@ -142,10 +142,12 @@ def _miniaudio(problem: str) -> Iterator[Any]:
 
 def _read_speech(path: Path) -> bytes:
     with _miniaudio(f"{path} cannot be read as a WAV file") as miniaudio:
-        sound = miniaudio.decode(path.read_bytes(), nchannels=1, sample_rate=SAMPLE_RATE)
+        # As floats, since the library garbles a 16-bit mix of three or six channels.
+        floats, integers = miniaudio.SampleFormat.FLOAT32, miniaudio.SampleFormat.SIGNED16
+        sound = miniaudio.decode(path.read_bytes(), floats, nchannels=1, sample_rate=SAMPLE_RATE)
     if sound.duration < 0.1:
         raise UserError(f"{path} holds less than a tenth of a second of sound.")
-    return bytes(sound.samples)
+    return bytes(miniaudio.convert_sample_format(floats, sound.samples.tobytes(), integers))
 
 
 @contextmanager
