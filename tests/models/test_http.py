@@ -332,14 +332,15 @@ async def test_a_proxy_is_used_but_not_for_this_machine(monkeypatch):
 
 
 async def test_a_private_authority(monkeypatch, tmp_path):
-    async with Loopback(text("Hi"), tls=private_tls(tmp_path / "trusted.pem")) as server:
+    long = "Hi" * 500_000
+    async with Loopback(text(long), tls=private_tls(tmp_path / "trusted.pem")) as server:
         error = await failure(server.model())
         assert ("SSL_CERT_FILE" in str(error), error.retryable) == (True, False)
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         with pytest.raises(UserError, match=r"ca\.pem"):
             await ask(server.model())
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "trusted.pem"))
-        assert (await ask(server.model())).text == "Hi"
+        assert (await ask(server.model())).text == long
         await server.model().release()
         await server.disconnected()
 

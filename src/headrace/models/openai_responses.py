@@ -140,12 +140,12 @@ class ResponsesParser(Parser[_Event]):
         kind, delta, writer = event.type, event.delta, self.writer
         slot = (event.item_id or "") if event.output_index is None else event.output_index
         if isinstance(delta, str):
-            if kind == "response.output_text.delta" or kind == "response.refusal.delta":
-                self._begun = True
-                writer.text(delta, slot)
-            elif kind == "response.function_call_arguments.delta":
+            if kind == "response.function_call_arguments.delta":
                 if slot in self._open_calls:
                     writer.arguments(delta, ("call", slot))
+            elif kind == "response.output_text.delta" or kind == "response.refusal.delta":
+                self._begun = True
+                writer.text(delta, slot)
             elif kind in _THINKING_DELTAS and delta:
                 self._thinking[slot] = key = ("thinking", slot, event.summary_index)
                 writer.thinking(delta, key)

@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from ipaddress import ip_address
 from time import monotonic
+from typing import Any
 from weakref import WeakSet
 
 import aiohttp
@@ -27,12 +28,15 @@ from .errors import http_error
 _PROXY_VARIABLES = [f(f"{name}_proxy") for name in ("http", "https", "all", "no") for f in (str, str.upper)]
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-snowflake-request-id")
 _DRAIN_SECONDS = 0.25
+_READ_BYTES = 64 << 10
 _proven: WeakSet[object] = WeakSet()  # Connections that have carried a reply.
 
 
 class _Response(aiohttp.ClientResponse):
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
         protocol = connection.protocol
+        if protocol not in _proven:
+            _shrink_reads(connection.transport)
         try:
             response = await super().start(connection)
         except BaseException as error:
@@ -45,6 +49,15 @@ class _Response(aiohttp.ClientResponse):
             raise
         _proven.add(protocol)
         return response
+
+
+def _shrink_reads(transport: Any) -> None:
+    """asyncio allocates 256 KiB for each read, a size that malloc maps and unmaps every time."""
+    with suppress(AttributeError):  # Other event loops have none of these.
+        if tls := getattr(transport, "_ssl_protocol", None):
+            tls.max_size, tls._ssl_buffer = _READ_BYTES, bytearray()  # It makes a new one of that size.
+        else:
+            transport.max_size = _READ_BYTES
 
 
 def _abort(connection: Connection | None) -> None:
