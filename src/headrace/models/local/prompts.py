@@ -16,14 +16,26 @@ Question: TypeAlias = tuple[list[Turn], str]
 # A tool's own summary serves as the example of its use. These show where the border lies.
 EXAMPLES = [
     ("Why is the sky blue?", "knowledge"),
-    ("What is in notes.txt?", "tool"),
+    ("Open notes.txt", "tool"),
     ("Good morning", "knowledge"),
     ("Book a table for two", "tool"),
     ("Write a poem about the sea", "knowledge"),
-    ("How much is my balance today?", "tool"),
+    ("What does lib/main.c do?", "tool"),
     ("How do I undo a commit?", "knowledge"),
-    ("Find the photos in my folder", "tool"),
+    ("How much is my balance today?", "tool"),
+    ("Write code to sort a list", "knowledge"),
+    ("Which photos are in this folder?", "tool"),
+    ("Explain how vaccines work", "knowledge"),
+    ("Review report.yaml", "tool"),
 ]
+# Small models are trained on calls in this form.
+CALLING = """\
+You are an expert in composing functions. Given a question and a set of functions, \
+call the one that achieves the purpose.
+
+You have access to the following tools:
+<tools>{tools}</tools>"""
+CALL_START = '<tool_call>[{"name": "'
 
 
 def summary(description: str) -> str:
@@ -51,45 +63,54 @@ def need_prompt(tools: list[ToolDefinition], chat: list[Turn]) -> Question:
         'Label each message. "knowledge": it can be answered from general knowledge or is small talk. '
         '"tool": it needs the user\'s own files or data, live information, or an action.'
     )
-    before = [(message, "tool") for message, _ in _served_before(chat)]
-    examples = [(purpose(tool), "tool") for tool in tools] + EXAMPLES + before
-    return [turn("user", task)], _continue(examples, "Label", chat)
+    examples = [(purpose(tool), "tool") for tool in tools] + EXAMPLES
+    examples += [(message, "tool") for message in _served_before(chat)]
+    done = "".join(f"Message: {message}\nLabel: {label}\n\n" for message, label in examples)
+    return [turn("user", task)], f"{done}Message: {gist(chat[-1]['content'])}\nLabel:"
 
 
-def choice_prompt(tools: list[ToolDefinition], chat: list[Turn]) -> Question:
+def telling_names(tools: list[ToolDefinition]) -> dict[str, ToolDefinition]:
+    """Each tool under the first words of its purpose. The model goes by names, and "Grep" tells it little."""
+    named: dict[str, ToolDefinition] = {}
+    for tool in tools:
+        name = "_".join(re.findall(r"\w+", purpose(tool).lower())[:5])
+        named[f"{name}_{tool.name}" if name in named else name] = tool
+    return named
+
+
+def choice_prompt(tools: dict[str, ToolDefinition], chat: list[Turn]) -> Question:
     """Which tool?"""
-    listing = [f"- {t.name}({', '.join(argument_schema(t)['properties'])}): {purpose(t)}" for t in tools]
-    task = "\n".join(["Name the tool that handles each message.\n", *listing])
-    examples = [(purpose(tool), tool.name) for tool in tools] + _served_before(chat)
-    return [turn("user", task)], _continue(examples, "Tool", chat)
+    described = [
+        {
+            "name": name,
+            "description": purpose(tool),
+            "parameters": {key: {"type": "string"} for key in argument_schema(tool)["properties"]},
+        }
+        for name, tool in tools.items()
+    ]
+    message = " ".join([*_served_before(chat), gist(chat[-1]["content"])])
+    return [turn("system", CALLING.format(tools=as_json(described))), turn("user", message)], CALL_START
 
 
-def _served_before(chat: list[Turn]) -> list[tuple[str, str]]:
-    """The previous message with its tool, if it had one: "And in Rome?" means nothing alone."""
-    tool = None
+def _served_before(chat: list[Turn]) -> list[str]:
+    """The previous message, if it took a tool: "And in Rome?" means nothing alone."""
+    served = False
     for item in reversed(chat[:-1]):
         if is_prompt(item):
-            return [(gist(item["content"]), tool)] if tool else []
-        tool = item.get("name", tool)
+            return [gist(item["content"])] if served else []
+        served |= item["role"] == "tool"
     return []
 
 
-def _continue(examples: list[tuple[str, str]], field: str, chat: list[Turn]) -> str:
-    done = "".join(f"Message: {message}\n{field}: {answer}\n\n" for message, answer in examples)
-    return f"{done}Message: {gist(chat[-1]['content'])}\n{field}:"
-
-
 def arguments_prompt(tool: ToolDefinition, chat: list[Turn]) -> Question:
-    """With which arguments? This is the form of call that small models are trained on."""
+    """With which arguments? The instructions stay out: a folder named there leads to invented paths."""
     schema = argument_schema(tool)
-    described = {"name": tool.name, "description": purpose(tool), "parameters": schema["properties"]}
+    described = {"name": tool.name, "description": gist(tool.description), "parameters": schema["properties"]}
     described |= {"$defs": schema["$defs"]} if "$defs" in schema else {}
-    task = f"Call the function that achieves the user's purpose.\n\n<tools>{as_json([described])}</tools>"
     plain = without_tools(chat, on_failure="Call it again with better arguments for")
-    instructions = [item for item in plain if item["role"] == "system"]
-    recent = plain[len(instructions) :][-3:]
-    start = f'<tool_call>[{{"name": {as_json(tool.name)}, "arguments": '
-    return merged([*instructions, turn("system", task), *recent]), start
+    recent = [item for item in plain if item["role"] != "system"][-3:]
+    task = turn("system", CALLING.format(tools=as_json([described])))
+    return [task, *recent], f'{CALL_START}{tool.name}", "arguments":'
 
 
 def argument_schema(tool: ToolDefinition) -> dict[str, Any]:

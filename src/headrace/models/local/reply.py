@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ...core.model import ToolDefinition
 from ...messages import FinishReason, RequestUsage, TextPart, ToolCallPart
@@ -15,6 +15,8 @@ from .fitting import fit
 if TYPE_CHECKING:
     from .engine import Engine
 
+T = TypeVar("T")
+
 
 def reply(engine: Engine, request: Request) -> Iterator[Piece]:
     replier = (Native if engine.template.handles_tools else Guided)(engine, request)
@@ -22,11 +24,15 @@ def reply(engine: Engine, request: Request) -> Iterator[Piece]:
     yield Finished(replier.reason, replier.usage, engine.context_window)
 
 
-def json_grammar(schema: dict[str, Any]) -> dict[str, Any]:
+def grammar(rule: str) -> dict[str, Any]:
+    return {"grammar_type": "lark", "grammar": f"start: {rule}"}
+
+
+def json_rule(schema: dict[str, Any]) -> str:
     # With free white space, a model can stall in an endless run of it.
     style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     options = style | {"coerce_one_of": True, "lenient": True}  # The run validates what these let by.
-    return {"grammar_type": "json_schema", "grammar": json.dumps(schema | {"x-guidance": options})}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 class Replier:
@@ -73,7 +79,7 @@ class Replier:
             return
         pieces = self.generate(
             lambda chat: template.render(prompts.json_prompt(chat, schema), enable_thinking=False),
-            **self.sampling | json_grammar(schema),
+            **self.sampling | grammar(json_rule(schema)),
         )
         yield from self.called(tool, text_of(pieces)) if tool else pieces
 
@@ -144,25 +150,24 @@ class Guided(Replier):
         if not tools or not self.chat or not prompts.is_prompt(self.chat[-1]):
             return None
         offered = list(tools.values())
-        if self._pick(prompts.need_prompt(offered, self.chat), ["knowledge", "tool"]) != "tool":
+        if not self._pick(prompts.need_prompt(offered, self.chat), {" knowledge": False, " tool": True}):
             return None
         if len(offered) == 1:
             return offered[0]
-        return tools[self._pick(prompts.choice_prompt(offered, self.chat), list(tools))]
+        named = prompts.telling_names(offered)
+        # The closing quote lets one name be the start of another.
+        return self._pick(prompts.choice_prompt(named, self.chat), {f'{n}"': t for n, t in named.items()})
 
-    def _pick(self, question: prompts.Question, choices: list[str]) -> str:
-        # The line break lets one choice be the start of another.
-        grammar = "start: " + " | ".join(prompts.as_json(f" {choice}\n") for choice in choices)
-        pieces = self.generate(
-            lambda _: self._render(question), 256, grammar_type="lark", grammar=grammar, temperature=0
-        )
-        return text_of(pieces).strip()
+    def _pick(self, question: prompts.Question, choices: dict[str, T]) -> T:
+        options = grammar(" | ".join(map(prompts.as_json, choices))) | {"temperature": 0, "max_tokens": 256}
+        said = text_of(self.generate(lambda _: self._render(question), **options))
+        return next(choice for text, choice in choices.items() if text.strip() == said.strip())
 
     def _arguments(self, tool: ToolDefinition) -> str:
         schema = prompts.argument_schema(tool)
         if not schema["properties"]:
             return "{}"
-        options = self.sampling | json_grammar(schema)
+        options = self.sampling | grammar(f'" " {json_rule(schema)}')
         return text_of(
             self.generate(lambda chat: self._render(prompts.arguments_prompt(tool, chat)), **options)
         )
