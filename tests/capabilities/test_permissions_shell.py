@@ -116,6 +116,13 @@ def test_nothing_rides_on_a_match(script):
             "trap 'touch x' 0",
         ),
         *("echo touch x | sh", "bash <<E\ntouch x\nE", "bash <<< 'touch x'", "source <(echo touch x)"),
+        *(
+            "a \\ #; touch x",
+            "a <<E\n $(touch $X)\nE",
+            'a <<E"N"D\nEND\ntouch $X',
+            "a \"${X:-'$(touch x)'}\"",
+        ),
+        *("time { {touch,} x; }", "time if a; then touch x; fi"),
         *("git -C . push", "git >x push", "a && git 2>&1 push", "git $P", "git pu''sh", "git <<E push\nE"),
         *("rm -fr x", "rm -r -f x", "rm x -rfv", "cat a/.env", "cat a .env", "sudo sudo sh -c touch"),
     ],

@@ -132,7 +132,14 @@ async def test_a_change_since_the_read_is_not_overwritten(tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "cause"),
-    [("a", "occurs 3 times"), ("aa", "occurs 2 times"), ("b", "not in"), ("", "empty"), ("é", "accents")],
+    [
+        ("a", "occurs 3 times"),
+        ("aa", "occurs 2 times"),
+        ("b", "not in"),
+        ("a\te", "spaces"),
+        ("", "empty"),
+        ("é", "accents"),
+    ],
 )
 async def test_edit_needs_one_exact_match(tmp_path, old, cause):
     make(tmp_path, {"a": "aaa e\u0301"})

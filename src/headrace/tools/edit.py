@@ -91,7 +91,9 @@ def _find(text: str, old: str, every: bool) -> list[tuple[int, int]]:
                 "old_string differs from the file in how its accents are composed (Unicode NFC or NFD). "
                 "Copy it from Read, or choose text without accents."
             )
-        raise ToolError("old_string is not in the file. Read it, and copy the text with its indentation.")
+        if old.strip() and "".join(old.split()) in "".join(plain.split()):
+            raise ToolError("old_string differs from the file in its spaces, tabs or empty lines. Read it.")
+        raise ToolError("old_string is not in the file. Read it, and copy the text exactly.")
     if not every and plain.find(old, starts[0] + 1) >= 0:
         raise ToolError(
             f"old_string occurs {max(len(starts), 2)} times. Add the lines around it, or set replace_all."

@@ -56,7 +56,7 @@ class Command:
         if "\0" in script:
             raise ToolError("A command cannot hold a NUL character.")
         self._process = subprocess.Popen(
-            [_bash(), "-c", "--", script],
+            [_bash(), "-c", "--", script.encode()],
             cwd=cwd,
             env=env,
             stdin=subprocess.DEVNULL,

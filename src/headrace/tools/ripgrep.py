@@ -72,7 +72,11 @@ class Ripgrep:
     def run(self, cwd: Path, arguments: Sequence[str], end: str) -> Iterator[list[str]]:
         if any("\0" in argument or len(argument) > MAX_ARGUMENT for argument in arguments):
             raise ToolError(rf"A pattern has at most {MAX_ARGUMENT:,} characters. For NUL, write \x00.")
-        command = [_program(), *_ALWAYS, *arguments]
+        command: list[str | bytes] = [
+            _program(),
+            *_ALWAYS,
+            *(each.encode(errors="surrogateescape") for each in arguments),
+        ]
         pipe = subprocess.PIPE
         with subprocess.Popen(
             command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe

@@ -29,7 +29,7 @@ _SHELLS = r"(ba|da|a|z|k|mk|c|tc|fi|rba)?sh|source|\."
 _WRAPPERS = (
     "builtin|bundle|busybox|caffeinate|chroot|chrt|command|conda|coproc|doas|exec|ionice|ltrace|nice|nohup"
     "|npx|nsenter|pipenv|pipx|pkexec|poetry|setsid|stdbuf|strace|taskset|time|g?timeout|unbuffer|unshare"
-    "|uvx?|xargs|!|\\{"
+    "|uvx?|xargs|!"
 )
 _SCRIPT_RUNNERS = "alias|env|eval|flock|parallel|runuser|script|sg|ssh|su|sudo|trap|watch"
 
@@ -53,8 +53,8 @@ def _grammar() -> Language:
 def _parse(script: str) -> Node:
     from tree_sitter import Parser
 
-    # The grammar takes more characters for spaces than Bash does.
-    if len(script) > MAX_SCRIPT or re.search(r"[\x01-\x08\x0b-\x1f]", script):
+    # The grammar takes more for a space than Bash does: control characters, and `\ ` before a `#`.
+    if len(script) > MAX_SCRIPT or re.search(r"[\x01-\x08\x0b-\x1f]|\\[ \t]#", script):
         raise Unreadable
     root = Parser(_grammar()).parse(script.encode()).root_node
     if root.has_error:
@@ -126,7 +126,7 @@ def _simple_commands(root: Node) -> Iterator[Words]:
             yield _joined(node.children)
         elif strays and node.type not in ("list", "pipeline", "negated_command"):
             yield _joined(strays)
-        if _hides_substitution(node):
+        if _may_be_misread(node):
             raise Unreadable
         if node.type != "heredoc_redirect" or not _is_quoted_heredoc(node):
             waiting += ((child, strays if child is children[-1] else []) for child in children)
@@ -153,15 +153,25 @@ def _is_quoted_heredoc(node: Node) -> bool:
     )
 
 
-def _hides_substitution(node: Node) -> bool:
-    """The grammar misses some: backticks in backticks, in a here-document, or in `${...}`."""
-    if node.type == "command_substitution":
+def _may_be_misread(node: Node) -> bool:
+    """The places where the grammar is known to overlook a command that Bash runs."""
+    kind = node.type
+    if kind == "command_substitution":
         return _text(node).startswith("`") and "\\" in _text(node)
-    if node.type == "heredoc_body":
-        return "`" in re.sub(r"\\.", "", _text(node)) or (not node.children and "$(" in _text(node))
-    if node.children or node.type in ("raw_string", "ansi_c_string", "comment"):
-        return False
-    return re.search(r"`|\$\(", re.sub(r"\\.", "", _text(node))) is not None
+    if kind == "command_name":  # After `time` or `!`, it takes keywords for programs.
+        return _text(node) in ("then", "do", "fi", "done", "esac", "{", "}")
+    if kind == "heredoc_start":
+        return not re.fullmatch(r"""\\?[\w.-]+|'[^']+'|"[^"]+\"""", _text(node))
+    if kind == "heredoc_body":
+        return _has_substitution(_around_expansions(node))
+    if kind == "expansion":
+        return "'" in _text(node) and _has_substitution(_text(node))
+    is_text = not node.children and kind not in ("raw_string", "ansi_c_string", "comment")
+    return is_text and _has_substitution(_text(node))
+
+
+def _has_substitution(text: str) -> bool:
+    return re.search(r"`|\$\(", re.sub(r"\\.", "", text)) is not None
 
 
 def _joined(nodes: list[Node]) -> Words:
@@ -186,7 +196,7 @@ def _value(node: Node) -> str:
         )
         return "".join(parts) + UNKNOWN * splits  # Outside quotes, an expansion can become several words.
     if node.type == "string":
-        return _string_value(node)
+        return re.sub(r'\\([$`"\\])', r"\1", _around_expansions(node)[1:-1])
     if node.type == "raw_string":
         return text[1:-1]
     if node.type in ("word", "number") or (not node.is_named and text != "$"):
@@ -194,14 +204,14 @@ def _value(node: Node) -> str:
     return UNKNOWN
 
 
-def _string_value(node: Node) -> str:
+def _around_expansions(node: Node) -> str:
     source, start = node.text or b"", node.start_byte
-    pieces, position = [], 1
+    pieces, position = [], 0
     for child in node.named_children:
-        if child.type != "string_content":
+        if not child.type.endswith("_content"):
             pieces.append(source[position : child.start_byte - start])
             position = child.end_byte - start
-    return re.sub(r'\\([$`"\\])', r"\1", UNKNOWN.encode().join([*pieces, source[position:-1]]).decode())
+    return UNKNOWN.encode().join([*pieces, source[position:]]).decode()
 
 
 def program_of(word: str) -> str:
