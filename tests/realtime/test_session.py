@@ -574,3 +574,20 @@ async def test_the_agents_address_and_key_are_used():
         async with agent.realtime("openai:gpt-realtime").session():
             pass
     assert server.requests[0].headers["Authorization"] == "Bearer own-key"
+
+
+async def test_a_server_that_stops_reading_holds_neither_the_sender_nor_the_exit():
+    over = asyncio.Event()
+
+    async def deaf(server, socket):
+        await socket.send_json({"type": "session.updated"})
+        server.requests[0].transport.pause_reading()
+        await over.wait()
+
+    async with serving(deaf) as server:
+        async with Agent().realtime(server.model()).session() as session:
+            sending = asyncio.create_task(session.send_audio(bytes(30_000_000)))
+            assert not (await asyncio.wait([sending], timeout=0.1))[0]
+        await sending
+        server.requests[0].transport.abort()
+        over.set()

@@ -346,13 +346,22 @@ async def websocket(address: str, headers: dict[str, str]) -> AsyncIterator[aioh
                     ssl=url.scheme != "https" or _trust(os.environ.get("SSL_CERT_FILE")),
                     heartbeat=20,
                     max_msg_size=32 << 20,
-                    timeout=aiohttp.ClientWSTimeout(ws_close=1),
                 )
             except aiohttp.WSServerHandshakeError:
                 raise ModelError("it offers no websocket. Check the base URL.") from None
             except (aiohttp.ClientError, OSError) as error:
                 raise ModelConnectionError(f"could not connect: {error}.") from None
-            async with socket:
+            connection = socket._response.connection
+            wire = connection and connection.transport
+            try:
                 yield socket
+            finally:
+                try:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(1):
+                            await socket.close()
+                finally:
+                    if wire:
+                        wire.abort()  # Or a server that has stopped reading holds our writers for ever.
     finally:
         pool.users -= 1

@@ -13,7 +13,7 @@ BYTES_PER_MS = BYTES_PER_SECOND // 1000
 MAX_RECENT_INPUT = 120 * BYTES_PER_SECOND
 
 
-def to_wav(pcm: bytes) -> BinaryContent:
+def to_wav(pcm: bytes | bytearray) -> BinaryContent:
     with wave.open(file := io.BytesIO(), "wb") as writer:
         writer.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
         writer.writeframes(pcm)
@@ -41,8 +41,8 @@ class RecentInput:
         del self._audio[:size]
         self._start += size
 
-    def take(self, end: int | None = None) -> bytes:
+    def take(self, end: int | None = None) -> bytearray:
         end = self.end if end is None else end
-        pcm = bytes(self._audio[: max(0, end - self._start)])
+        pcm = self._audio[: max(0, end - self._start)]
         self.forget_before(end)
         return pcm

@@ -213,6 +213,7 @@ class Dialogue:
                 self._speaking = False
                 end = frame.audio_end_ms and frame.audio_end_ms * BYTES_PER_MS
                 self._utterance(item_id).audio = self._input.take(end)
+                self._uncommitted = None
                 record(RealtimeInputSpeechEndEvent(item_id))
                 if self._detection.get("create_response") and not self._reply:
                     self._wanted, self._requested = False, True
@@ -270,10 +271,9 @@ class Dialogue:
         utterance = self._untranscribed.pop(item_id)
         if utterance is self._uncommitted:
             self._uncommitted = None
-        if self._retains("input_audio"):
-            utterance.draft.kept_audio = bytearray(utterance.audio)
+        utterance.draft.kept_audio = utterance.audio if self._retains("input_audio") else None
         utterance.draft.end(transcript)
-        utterance.store(keep_audio=self._retains("input_audio"))
+        utterance.store()
 
     def _forget_uncommitted(self) -> None:
         if utterance := self._uncommitted:
@@ -376,8 +376,6 @@ class Dialogue:
         self._wanted |= self._requested or bool(self._reply and not self._reply.cut)
         self._requested = False
         self._break_off("incomplete")
-        if self._detection and not self._speaking:
-            self._input.forget_before(self._input.end - BYTES_PER_SECOND)
         self._forget_uncommitted()
 
     def restore(self) -> bool:
@@ -394,7 +392,7 @@ class Dialogue:
         # The new connection knows nothing of these items, but their audio may still be playing.
         self._audible = deque((("", draft, reply) for _, draft, reply in self._audible), self._audible.maxlen)
         unsent, self._input = self._input.take(), RecentInput()
-        self.hear(unsent)
+        self.hear(bytes(unsent))
         self.advance()
         return all(part.transcript or part.audio for part in spoken)
 
@@ -404,6 +402,7 @@ class Dialogue:
 
     def _store_utterances(self, *, keep_audio: bool) -> None:
         for utterance in self._unfinished_utterances():
-            utterance.store(keep_audio=keep_audio)
+            utterance.draft.kept_audio = utterance.audio if keep_audio else None
+            utterance.store()
         self._untranscribed.clear()
         self._unnamed.clear()

@@ -36,11 +36,16 @@ class Realtime:
     """An agent on a voice model. Each `session()` is a conversation of its own."""
 
     def __init__(
-        self, config: RunConfig, model: RealtimeModel | str | None, history: Sequence[ModelMessage] = ()
+        self,
+        config: RunConfig,
+        model: RealtimeModel | str | None,
+        history: Sequence[ModelMessage] = (),
+        usage: RunUsage | None = None,
     ) -> None:
         self._config = config
         self._model = _realtime_model(model or config.model, config)
         self._history = history
+        self._usage = usage
 
     @asynccontextmanager
     async def session(self, **settings: Any) -> AsyncIterator[RealtimeSession]:
@@ -52,7 +57,7 @@ class Realtime:
             checked = msgspec.convert(shared | settings, RealtimeSettings)
         except msgspec.ValidationError as error:
             raise UserError(f"The realtime settings are wrong: {error}") from None
-        session = RealtimeSession(self._config, self._model, checked, self._history)
+        session = RealtimeSession(self._config, self._model, checked, self._history, self._usage)
         async with session._run as run:
             run.task.add_done_callback(session._call.changed.wake)
             await session._until(lambda: session._call.opened)
@@ -99,11 +104,14 @@ class RealtimeSession:
         model: RealtimeModel,
         settings: RealtimeSettings,
         history: Sequence[ModelMessage],
+        usage: RunUsage | None,
     ) -> None:
         self._views = Views()
         self._call = Call(model, settings, self._views.playback)
         config = replace(config, capabilities=[_Voice(model, self), *config.capabilities], output=Output())
-        self._run = Run(config, [], history=history, log=self._views, steps=self._call.take_steps)
+        self._run = Run(
+            config, [], history=history, log=self._views, usage=usage, steps=self._call.take_steps
+        )
         self._reported = False
 
     # Speaking.

@@ -97,7 +97,7 @@ class Draft:
             return replace(part, content=text)
         if isinstance(part, ToolCallPart):
             return replace(part, args=text or None)
-        audio = to_wav(bytes(self.kept_audio)) if with_audio and self.kept_audio else None
+        audio = to_wav(self.kept_audio) if with_audio and self.kept_audio else None
         return SpeechPart(part.speaker, text or None, audio, self.cut_at_ms)
 
 
@@ -130,10 +130,9 @@ class Utterance(Slot):
     def __init__(self, history: list[ModelMessage], draft: Draft) -> None:
         super().__init__(history, ModelRequest([SpeechPart("user")]))
         self.draft = draft
-        self.audio = b""
+        self.audio = bytearray()
 
-    def store(self, *, keep_audio: bool) -> None:
-        self.draft.kept_audio = bytearray(self.audio) if keep_audio else None
+    def store(self) -> None:
         part = self.draft.whole()
         assert isinstance(part, SpeechPart)
         self.fill(ModelRequest([part]))
