@@ -11,7 +11,8 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 import aiohttp
 import uvicorn
 
-from headrace.server import BearerToken, Server
+from headrace.server import BearerToken, Limits, Server
+from tests.loopback import Pause, deltas
 
 TOKEN = "dummy-token"
 
@@ -80,6 +81,25 @@ def streamed(events):
     return "".join(delta["delta_content"] for delta in data(events, "assistant.message_delta"))
 
 
+def slowly(words, pause=0.001):
+    return [step for word in words for step in (*deltas(word), Pause(pause))]
+
+
+async def view_fitfully(callers, path, chance):
+    """The text that a viewer gets who keeps reconnecting, to any of the servers."""
+    seen = []
+    while not data(seen, "session.idle"):
+        after = seen[-1]["cursor"] if seen else None
+        async with aclosing(chance.choice(callers).events(path, after)) as events:
+            async for event in events:
+                seen.append(event)
+                if event["type"] == "session.idle" or chance.random() < 0.1:
+                    break
+    cursors = [event["cursor"] for event in seen]
+    assert cursors == sorted(set(cursors))
+    return streamed(seen)
+
+
 def client():
     connector, jar = aiohttp.TCPConnector(limit=0), aiohttp.DummyCookieJar()
     return aiohttp.ClientSession(connector=connector, cookie_jar=jar)
@@ -104,8 +124,6 @@ async def listening(app):
 
 @asynccontextmanager
 async def serving(provider, *, shutdown_grace=0, limits=None, **options):
-    from headrace.server import Limits
-
     options = {"authenticate": BearerToken(TOKEN), "store": "memory", "builtin_tools": False} | options
     app = Server(
         model=provider.model(), limits=Limits(shutdown_grace=shutdown_grace, **limits or {}), **options

@@ -6,13 +6,19 @@ from contextlib import aclosing
 
 from headrace import Client
 from tests.loopback import STALL, Loopback, Pause, deltas, text
-from tests.server.support import Caller, client, data, serve_process, serving, streamed, until
+from tests.server.support import (
+    Caller,
+    client,
+    data,
+    serve_process,
+    serving,
+    slowly,
+    streamed,
+    until,
+    view_fitfully,
+)
 
 WORDS = [f"w{number}é\n " for number in range(60)]
-
-
-def slowly(words, pause=0.001):
-    return [step for word in words for step in (*deltas(word), Pause(pause))]
 
 
 async def test_a_viewer_with_no_cursor_gets_the_session_from_its_start(no_leaks):
@@ -39,21 +45,11 @@ async def test_every_cursor_gives_exactly_the_rest_also_after_a_restart(tmp_path
 
 
 async def test_viewers_that_reconnect_at_random_get_exact_text():
-    async def view(caller, path, chance):
-        seen = []
-        while not data(seen, "session.idle"):
-            async with aclosing(caller.events(path, seen[-1]["cursor"] if seen else None)) as events:
-                async for event in events:
-                    seen.append(event)
-                    if event["type"] == "session.idle" or chance.random() < 0.1:
-                        break
-        cursors = [event["cursor"] for event in seen]
-        assert cursors == sorted(set(cursors))
-        return streamed(seen)
-
     async with Loopback(slowly(WORDS) + text()) as provider, serving(provider) as caller:
         path = await caller.start("Hi")
-        texts = await asyncio.gather(*(view(caller, path, random.Random(seed)) for seed in range(10)))
+        texts = await asyncio.gather(
+            *(view_fitfully([caller], path, random.Random(seed)) for seed in range(10))
+        )
         assert set(texts) == {"".join(WORDS)}
 
 

@@ -19,7 +19,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from . import routes
+from . import ag_ui, routes, vercel
 from .auth import Authenticate, BearerToken, Gate
 from .commands import Refusal
 from .hub import Hub, Limits
@@ -66,7 +66,12 @@ class Server:
         self._starting: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._files = StaticFiles(directory=Path(__file__).with_name("static"), check_dir=False)
-        endpoints = [*routes.NATIVE, ("POST", "/sessions/{id}/viewer", self._grant_cookie)]
+        endpoints = [
+            *routes.ROUTES,
+            *vercel.ROUTES,
+            *ag_ui.ROUTES,
+            ("POST", "/sessions/{id}/viewer", self._grant_cookie),
+        ]
         self._app: ASGIApp = Router(
             [
                 *(Route(path, self._guarded(each), methods=[method]) for method, path, each in endpoints),

@@ -49,6 +49,10 @@ class Send(Strict, tag="message"):
     mode: Literal["enqueue", "immediate"] = "enqueue"
     attachments: list[Attachment] = []
 
+    def __post_init__(self) -> None:
+        if not (self.prompt.strip() or self.attachments):
+            raise Refusal(400, "The prompt is empty.")
+
     @property
     def content(self) -> str | list[UserContent]:
         files = [BinaryContent(data=each.data, media_type=each.media_type) for each in self.attachments]

@@ -18,7 +18,7 @@ from ..capabilities.permissions import (
     PermissionResultDeny,
     ToolPermissionContext,
 )
-from ..core.store import SessionInfo, not_found
+from ..core.store import SessionInfo, busy, not_found
 from ..core.tasks import join, stop
 from ..exceptions import SessionBusy, UserError
 from ..faces.assemble import assemble
@@ -30,8 +30,11 @@ from .feed import Feed
 
 if TYPE_CHECKING:
     from ..faces.agent import Agent
+    from .relay import Relay
 
 T = TypeVar("T")
+
+HANDOVERS = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,10 +78,21 @@ class Hub:
         self._feeds: dict[str, Feed] = {}
         self._work: set[asyncio.Task[Any]] = set()
         self._services: list[asyncio.Task[None]] = []
+        self._relay: Relay | None = None
 
     async def start(self) -> None:
+        if hasattr(self.store, "redis"):
+            await self._join_other_workers(self.store)
         await self.client.start()
         self._services.append(asyncio.create_task(self._sweep()))
+
+    async def _join_other_workers(self, store: Any) -> None:
+        from .relay import Relay
+
+        self._relay = Relay(store, self._do_for_another)
+        await self._relay.subscribe()
+        self._services.append(asyncio.create_task(self._relay.listen()))
+        store.on_lost = lambda session_id: self._whole(self._drop(session_id))
 
     async def close(self) -> None:
         """Viewers see how each run ended before their streams end."""
@@ -86,9 +100,9 @@ class Hub:
         deadline = time.monotonic() + self.limits.shutdown_grace
         while time.monotonic() < deadline and any(each.session.busy for each in self._hosted.values()):
             await asyncio.sleep(0.05)
-        await stop(self._services)
         await join(list(self._work))
-        await asyncio.gather(*map(self._unload, list(self._hosted)), return_exceptions=True)
+        await asyncio.gather(*map(self._drop, list(self._hosted)), return_exceptions=True)
+        await stop(self._services)
         await asyncio.gather(*(feed.close() for feed in self._feeds.values()))
         await self.client.stop()
 
@@ -112,9 +126,14 @@ class Hub:
 
     async def do(self, info: SessionInfo, command: Command) -> Result:
         """Returns once it is done."""
-        if isinstance(command, Send) and not (command.prompt.strip() or command.attachments):
-            raise Refusal(400, "The prompt is empty.")
-        return await self._whole(self._do_here(info, command))
+        for _ in range(HANDOVERS):
+            try:
+                return await self._whole(self._do_here(info, command))
+            except SessionBusy:
+                if self._relay and (result := await self._relay.forward(info, command)) is not None:
+                    return result
+            await asyncio.sleep(0.02)  # The holder may be letting go, or only tidying up after a crash.
+        raise busy(info.session_id)
 
     @asynccontextmanager
     async def feed(self, info: SessionInfo) -> AsyncIterator[Feed]:
@@ -145,6 +164,10 @@ class Hub:
         session_id = info.session_id
         async with self._lock(session_id):
             session = self._loaded(session_id)
+            if not session:
+                await self._unload(session_id)  # It may have broken down here.
+                if await self.store.is_claimed(session_id):
+                    raise busy(session_id)
             match command:
                 case Send():
                     return await self._send(
@@ -154,8 +177,8 @@ class Hub:
                     await self._unload(session_id)
                     await self.store.delete(session_id)
                     return {}
-            if not session and await self.store.is_claimed(session_id):
-                raise SessionBusy("Another process is running this session.")
+        if not session and info.mark and info.under_way:
+            raise busy(session_id)  # A durable engine drives it.
         if isinstance(command, Abort):
             if session:
                 await session.abort()
@@ -164,6 +187,12 @@ class Hub:
         else:
             raise Refusal(409, "That permission request is not waiting for an answer.")
         return {}
+
+    async def _do_for_another(self, info: SessionInfo, command: Command) -> Result | None:
+        with suppress(SessionBusy):
+            if self._loaded(info.session_id):
+                return await self._whole(self._do_here(info, command))
+        return None
 
     async def _send(self, session: Session, command: Send) -> Result:
         self._refuse_if_closing()
@@ -208,8 +237,6 @@ class Hub:
         self, user: str | None, *, session_id: str | None = None, resume: str | None = None
     ) -> Session:
         self._refuse_if_closing()
-        if resume:
-            await self._unload(resume)  # It may have broken down here.
         while len(self._hosted) + self._opening >= self.limits.max_runs:
             if not (idle := self._idle()):
                 raise Refusal(429, f"The server has {self.limits.max_runs} runs going, which is its limit.")
@@ -234,6 +261,10 @@ class Hub:
     async def _unload(self, session_id: str) -> None:
         if hosted := self._hosted.pop(session_id, None):
             await hosted.session.disconnect()
+
+    async def _drop(self, session_id: str) -> None:
+        async with self._lock(session_id):
+            await self._unload(session_id)
 
     def _idle(self) -> list[str]:
         return [id for id, each in self._hosted.items() if not each.session.busy and id not in self._locks]
@@ -263,6 +294,7 @@ class Hub:
         async with self._lock(session_id):
             info = await self.store.info(session_id)
             if not (info.closed or self._loaded(session_id)):
+                await self._unload(session_id)
                 with suppress(SessionBusy, Refusal):  # Another worker was quicker, or this one is full.
                     await self._open(info.user, resume=session_id)
                     await self._unload(session_id)

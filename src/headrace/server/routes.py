@@ -88,7 +88,7 @@ async def events(hub: Hub, request: Request, user: str | None) -> Response:
     return EventStream(chunks(cursor_of(request, info)), hub.limits.heartbeat)
 
 
-NATIVE = [
+ROUTES = [
     ("POST", "/sessions", create),
     ("GET", "/sessions", listing),
     ("GET", "/sessions/{id}", describe),

@@ -13,10 +13,11 @@ from ..core.store import SessionInfo
 from ..core.tasks import stop
 from .commands import Abort, Answer, Refusal, Send
 from .hub import Hub
-from .wire import parse
+from .wire import convert, parse
 
 SUBPROTOCOL = "headrace"
 SERVICE_RESTART = 1012
+_COMMANDS: Any = Send | Abort | Answer
 
 
 async def converse(socket: WebSocket, hub: Hub, info: SessionInfo, after: int) -> None:
@@ -51,10 +52,7 @@ async def _obey(socket: WebSocket, hub: Hub, info: SessionInfo) -> None:
                 raise Refusal(413, f"The message is larger than the limit of {limit} bytes.")
             fields = parse(text, dict[str, Any])
             id = fields.pop("id", None)
-            try:
-                command = msgspec.convert(fields, Send | Abort | Answer)
-            except msgspec.ValidationError as error:
-                raise Refusal(400, f"Cannot read the command: {str(error)[:300]}") from None
+            command = convert(fields, _COMMANDS)
             reply: dict[str, Any] = {"type": "ack", "id": id, **await hub.do(info, command)}
         except Exception as error:
             refusal = Refusal.of(error)

@@ -24,7 +24,18 @@ def parse(text: bytes | str, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(text.strip() or "{}", type=shape)
     except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"Cannot read the request: {str(error)[:300]}") from None
+        raise _unreadable(error) from None
+
+
+def convert(value: object, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise _unreadable(error) from None
+
+
+def _unreadable(error: Exception) -> Refusal:
+    return Refusal(400, f"Cannot read the request: {str(error)[:300]}")
 
 
 async def read_body(request: Request, shape: type[T], limit: int) -> T:

@@ -32,6 +32,10 @@ def open_store(store: Store | str | os.PathLike[str] | None = None) -> Store:
     if store in ("memory", ":memory:"):
         return MemoryStore()
     location = os.fspath(store or home_folder() / "sessions.db").removeprefix("sqlite:///")
+    if location.lower().startswith(("redis://", "rediss://")):
+        from .redis import RedisStore
+
+        return RedisStore(location)
     if "://" in location:
         scheme = location.partition("://")[0]
         raise UserError(

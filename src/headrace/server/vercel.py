@@ -1,0 +1,189 @@
+"""The Vercel AI SDK's UI message stream, as `useChat` of version 7 reads it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ..exceptions import SessionNotFound
+from ..faces.session import SessionEvent
+from ..faces.session import payloads as p
+from ..messages import Outcome
+from . import replies
+from .commands import Answer, Send
+from .hub import Hub
+from .replies import Chunk, Dialect, Kind
+from .wire import EventStream, read_body
+
+FINISH_REASONS = {"length": "length", "content_filter": "content-filter"}
+
+
+class Approval(msgspec.Struct):
+    id: str
+    approved: bool = False
+    reason: str | None = None
+
+
+class Part(msgspec.Struct, rename="camel"):
+    type: str
+    text: str = ""
+    media_type: str = ""
+    url: str = ""
+    state: str = ""
+    approval: Approval | None = None
+
+
+class Message(msgspec.Struct):
+    role: str
+    parts: list[Part]
+
+
+class Chat(msgspec.Struct):
+    """Only the last message is read. The history is the server's own."""
+
+    id: str
+    messages: list[Message]
+
+
+class Vercel(Dialect):
+    last_frame = b"data: [DONE]\n\n"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._step: list[Chunk] = []
+        self._open: dict[str, bool] = {}
+        """The calls that are shown and have no result, and whether each is past asking."""
+        self._finish_reason = "stop"
+
+    def _add(self, chunk: Chunk) -> None:
+        self.out.append(chunk)
+        self._step.append(chunk)
+
+    def _new_step(self, kind: str) -> None:
+        self.out.append({"type": kind})
+        self._step = []
+
+    def _call(self, kind: str, call_id: str, **fields: Any) -> None:
+        # `providerExecuted` tells the client that the call is not for it to run.
+        self._add({"type": f"tool-{kind}", "toolCallId": call_id, "providerExecuted": True, **fields})
+
+    def _show(self, call_id: str, name: str, arguments: object, *, running: bool) -> None:
+        self._open[call_id] = running
+        self._call("input-available", call_id, toolName=name, input=arguments or {})
+
+    def opening(self, prompt_id: str, continued: bool) -> list[Chunk]:
+        return [{"type": "start"} if continued else {"type": "start", "messageId": f"{prompt_id}-reply"}]
+
+    def open_block(self, kind: Kind, id: str) -> None:
+        self._add({"type": f"{kind}-start", "id": id})
+
+    def add_to_block(self, kind: Kind, id: str, text: str) -> None:
+        self._add({"type": "text-delta" if kind == "text" else "reasoning-delta", "id": id, "delta": text})
+
+    def close_block(self, kind: Kind, id: str) -> None:
+        self._add({"type": f"{kind}-end", "id": id})
+
+    def tell(self, event: SessionEvent) -> None:
+        match event.data:
+            case p.AssistantToolCallDeltaData(call_id, text, name):
+                if call_id not in self._open:
+                    self._open[call_id] = False
+                    self._call("input-start", call_id, toolName=name or "")
+                if text:
+                    self._add({"type": "tool-input-delta", "toolCallId": call_id, "inputTextDelta": text})
+            case p.AssistantTurnStartData():
+                self._new_step("start-step")
+            case p.AssistantMessageData(tool_requests=requests, finish_reason=reason):
+                self._finish_reason = FINISH_REASONS.get(reason or "", "stop")
+                for each in requests or ():
+                    self._show(each.tool_call_id, each.name, each.arguments, running=False)
+            case p.AssistantMessageRetractedData(tool_call_id=None):
+                self._open.clear()
+                self._new_step("reset-step")
+            case p.PermissionRequestedData(_, request):
+                self._set_apart(request.tool_call_id)
+                self._show(request.tool_call_id, request.tool_name, request.arguments, running=True)
+            case p.ToolExecutionStartData(call_id, name, arguments):
+                if call_id not in self._open:
+                    self._show(call_id, name, arguments, running=True)
+                self._open[call_id] = True
+            case p.ToolExecutionCompleteData(call_id, _, _, result, error):
+                self._open.pop(call_id, None)
+                if not error:
+                    self._call("output-available", call_id, output=result and result.content)
+                elif error.code == "denied":
+                    self._add({"type": "tool-output-denied", "toolCallId": call_id})
+                else:
+                    self._call("output-error", call_id, errorText=error.message)
+            case p.ToolExecutionPartialResultData(call_id, text):
+                data = {"toolCallId": call_id, "text": text}
+                self.out.append({"type": "data-tool-output", "data": data, "transient": True})
+            case p.SessionCustomData(name, payload):
+                self._add({"type": f"data-{name}", "data": payload})
+            case p.AssistantTurnEndData():
+                for call_id in self._open:
+                    self._call("output-error", call_id, errorText="The call was not made.")
+                self._open.clear()
+                self._new_step("finish-step")
+
+    def _set_apart(self, asking: str) -> None:
+        """The client sends an answer only if no other call of the step is open, so this one gets its own."""
+        if self._open.keys() <= {asking}:
+            return
+        if waiting := {call_id for call_id, running in self._open.items() if not running}:
+            kept = [chunk for chunk in self._step if chunk.get("toolCallId") not in waiting]
+            self._new_step("reset-step")
+            self.out += kept
+            self._open = {call_id: True for call_id in self._open if call_id not in waiting}
+        self._new_step("finish-step")
+        self._new_step("start-step")
+
+    def pause(self, question: p.PermissionRequestedData) -> None:
+        request = question.permission_request
+        ids = {"approvalId": question.request_id, "toolCallId": request.tool_call_id}
+        self.out.append({"type": "tool-approval-request", **ids, "reason": request.reason})
+        self.out.append({"type": "finish", "finishReason": "tool-calls"})
+
+    def end(self, outcome: Outcome, error: p.SessionErrorData | None) -> None:
+        if error:
+            self.out.append({"type": "error", "errorText": error.message})
+        elif outcome == "aborted":
+            self.out.append({"type": "abort"})
+        else:
+            self.out.append({"type": "finish", "finishReason": self._finish_reason})
+
+
+def _respond(hub: Hub, chunks: AsyncGenerator[bytes]) -> Response:
+    return EventStream(chunks, hub.limits.heartbeat, {"x-vercel-ai-ui-message-stream": "v1"})
+
+
+async def chat(hub: Hub, request: Request, user: str | None) -> Response:
+    body = await read_body(request, Chat, hub.limits.max_body_bytes)
+    last = body.messages[-1] if body.messages else Message("user", [])
+    if last.role == "user":
+        text = "\n\n".join(part.text for part in last.parts if part.type == "text")
+        files = [replies.inline_file(part.media_type, part.url) for part in last.parts if part.type == "file"]
+        return _respond(hub, await replies.begin(hub, user, body.id, Send(text, attachments=files), Vercel()))
+    answers = [
+        Answer("allow" if given.approved else "deny", given.id, given.reason or "")
+        for part in last.parts
+        if part.state == "approval-responded" and (given := part.approval)
+    ]
+    return _respond(hub, await replies.go_on(hub, await hub.find(user, body.id), answers, Vercel()))
+
+
+async def resume(hub: Hub, request: Request, user: str | None) -> Response:
+    try:
+        chunks = await replies.replay(hub, await hub.find(user, request.path_params["id"]), Vercel())
+    except SessionNotFound:  # `useChat` asks before a chat's first message too.
+        chunks = None
+    return (
+        _respond(hub, chunks) if chunks else Response(status_code=204, headers={"cache-control": "no-store"})
+    )
+
+
+ROUTES = [("POST", "/vercel", chat), ("GET", "/vercel/{id}/stream", resume)]

@@ -1,0 +1,28 @@
+"""A Valkey or Redis server of the test's own."""
+
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+
+class RedisServer:
+    def __init__(self, folder):
+        program = shutil.which("valkey-server") or shutil.which("redis-server")
+        if not program:
+            pytest.skip("It needs valkey-server or redis-server on PATH.")
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{port}"
+        self._command = [program, "--bind", "127.0.0.1", "--port", str(port), "--dir", folder]
+        self._command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
+
+    def __enter__(self):
+        self._process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True)
+        assert any("Ready to accept" in line for line in self._process.stdout)
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.communicate()
