@@ -1,0 +1,112 @@
+// The conversation on screen, and what stands below it: approvals, waiting prompts and tasks.
+
+import { $, h, setText } from "../dom.js";
+import { plural } from "../format.js";
+import { approvalCard } from "./approval.js";
+import { bubble, refresh, view } from "./items.js";
+
+const OUTCOMES = { finished: "The reply is complete.", failed: "The run failed.", aborted: "Stopped." };
+
+export class Chat {
+  #scroller = $("#scroller");
+  #following = true;
+  #cards = new Map();
+  #transcript;
+  #answer;
+  #tasks;
+  #waiting;
+
+  /** `answer(requestId, body)` answers a permission request. */
+  constructor(answer) {
+    this.#answer = answer;
+    const scroller = this.#scroller;
+    let top = 0;
+    scroller.onscroll = () => {
+      if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 24) this.#follow(true);
+      else if (scroller.scrollTop < top) this.#follow(false);
+      top = scroller.scrollTop;
+    };
+    // What the reader unfolds stays where it is.
+    scroller.onclick = ({ target }) => {
+      if (target.closest("summary, .earlier") && scroller.scrollTop) this.#follow(false);
+    };
+    const sizes = new ResizeObserver(() => {
+      if (this.#following) this.toLatest();
+      else scroller.onscroll();
+      top = scroller.scrollTop;
+    });
+    sizes.observe($("#column"));
+    sizes.observe(scroller);
+    $("#latest").onclick = () => this.toLatest();
+  }
+
+  show(transcript) {
+    this.#transcript = transcript;
+    this.#follow(true);
+    $("#transcript").replaceChildren(view(transcript.main));
+    this.paint();
+    $("#empty").hidden = true; // It is not yet known to be.
+  }
+
+  toLatest() {
+    this.#follow(true);
+    this.#scroller.scrollTop = this.#scroller.scrollHeight;
+  }
+
+  #follow(following) {
+    this.#following = $("#latest").hidden = following;
+    this.#scroller.classList.toggle("reading", !following);
+  }
+
+  paint() {
+    const { main, changed, activity, busy, approvals, expected, outcome } = this.#transcript;
+    for (const item of changed) refresh(item);
+    changed.clear();
+    $("#empty").hidden = Boolean(main.items.length || expected.size);
+    $("#activity").hidden = !activity;
+    setText($("#activity"), activity);
+    this.#paintApprovals();
+    this.#paintWaiting();
+    this.#paintTasks();
+    const state = approvals.size ? "A tool call needs your approval." : busy ? "Working." : OUTCOMES[outcome];
+    setText($("#announcer"), state ?? "");
+  }
+
+  #paintApprovals() {
+    const { approvals } = this.#transcript;
+    for (const [id, card] of this.#cards) {
+      if (approvals.has(id)) continue;
+      if (card.contains(document.activeElement)) this.#scroller.focus();
+      card.remove();
+      this.#cards.delete(id);
+    }
+    for (const [id, request] of approvals) {
+      if (this.#cards.has(id)) continue;
+      this.#cards.set(
+        id,
+        approvalCard(request, (body) => this.#answer(id, body)),
+      );
+      $("#approvals").append(this.#cards.get(id));
+    }
+  }
+
+  #paintWaiting() {
+    const { expected, pending } = this.#transcript;
+    const waiting = [pending, ...expected.keys()].join();
+    if (waiting === this.#waiting) return;
+    this.#waiting = waiting;
+    const ours = [...expected.values()].map(({ text, mode }) =>
+      bubble(text, mode === "immediate" ? "Joins the run at its next step" : "Waiting for its turn"),
+    );
+    const others = pending - expected.size;
+    $("#waiting").replaceChildren(...ours);
+    if (others > 0) $("#waiting").append(h("p.note", `${plural(others, "prompt")} waiting`));
+  }
+
+  #paintTasks() {
+    const { tasks } = this.#transcript;
+    if (tasks === this.#tasks) return;
+    this.#tasks = tasks;
+    $("#tasks").replaceChildren(...tasks.map((task) => h("li", h("b", "Background"), task.description)));
+  }
+}

@@ -1,0 +1,30 @@
+// Figures as people read them.
+
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+
+export const count = (number) => whole.format(number);
+export const compact = (number) => (number < 10_000 ? count(number) : short.format(number));
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const dollars = (amount) => `$${amount.toFixed(amount < 1 ? 4 : 2)}`;
+
+export function duration(ms) {
+  if (ms < 999.5) return `${Math.round(ms)} ms`;
+  if (ms < 60_000) return `${+(ms / 1000).toFixed(2)} s`;
+  const seconds = Math.round(ms / 1000);
+  return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+}
+
+export function ago(time) {
+  const minutes = Math.floor((Date.now() - Date.parse(time)) / 60_000);
+  if (minutes < 1) return "now";
+  if (minutes < 60) return `${minutes}m`;
+  return minutes < 1440 ? `${Math.floor(minutes / 60)}h` : `${Math.floor(minutes / 1440)}d`;
+}
+
+/** The argument that says most about a tool call. */
+export function subject(given) {
+  const value = given?.command ?? given?.pattern ?? given?.file_path ?? given?.description;
+  const text = value ?? Object.values(given ?? {}).find((each) => typeof each === "string") ?? "";
+  return String(text).slice(0, 200);
+}

@@ -1,0 +1,140 @@
+// The inspector: totals, the timeline, the filtered list, and the selected event's JSON.
+
+import { $, batched, copyButton, h, setText } from "../dom.js";
+import { compact, count, dollars, duration, plural } from "../format.js";
+import { parse } from "../stream.js";
+import { EventList } from "./list.js";
+import { Timeline } from "./timeline.js";
+import { PHASES } from "./trace.js";
+
+const FILTERED_PER_FRAME = 10_000;
+const DELTA = /_delta$|partial_result$/;
+const KEY_AND_VALUE = /^( *)("(?:[^"\\]|\\.)*": )?(.*)$/s;
+const MAX_COLOURED_LINES = 2000;
+
+const wide = matchMedia("(min-width: 900px)");
+
+function figures({ calls, input, output, cost, priced, timed, waiting, writing }) {
+  return [
+    ["First token", timed && duration(waiting / timed), "mean"],
+    ["Tokens a second", output && writing && compact((1000 * output) / writing), "while writing"],
+    ["Tokens", calls && compact(input + output), `${compact(input)} in · ${compact(output)} out`],
+    [
+      "Cost",
+      priced && `${priced < calls ? "≥ " : ""}${dollars(cost)}`,
+      priced < calls ? "price unknown" : plural(calls, "request"),
+    ],
+  ];
+}
+
+function coloured(json) {
+  const lines = json.split("\n");
+  if (lines.length > MAX_COLOURED_LINES) return json;
+  return lines.flatMap((line) => {
+    const [, indent, key, value] = line.match(KEY_AND_VALUE);
+    const kind = value.startsWith('"') ? "string" : /^[-\w]/.test(value) ? "scalar" : "bracket";
+    return [indent, h("span.key", key), h(`span.${kind}`, value), "\n"];
+  });
+}
+
+export class Inspector {
+  #repaint = batched(() => this.#draw());
+  #timeline = new Timeline(this.#repaint, (event) => this.#select(event));
+  #list = new EventList(this.#repaint, (event) => this.#select(event));
+  #figures = figures({}).map(([name]) => h("div", h("dt", name), h("dd"), h("dd.about")));
+  #trace;
+  #selected = null;
+  #matches;
+  #matching;
+  #examined;
+  #tick;
+
+  constructor() {
+    $("#figures").append(...this.#figures);
+    $("#phase").append(
+      ...Object.keys(PHASES).map((value) => h("option", { value }, value.replace("_", " "))),
+    );
+    $("#inspector search").oninput = () => this.#filter();
+    $("#detail h2").after(copyButton(() => $("#detail pre").textContent));
+    const close = () => {
+      this.#select(null);
+      $("#events").focus();
+    };
+    $("#detail-close").onclick = close;
+    $("#inspector").onkeydown = ({ key }) => key === "Escape" && this.#selected && close();
+
+    // On a narrow screen it takes the place of the chat, so it starts closed there.
+    const restore = () =>
+      this.#toggle(wide.matches && localStorage.getItem("headrace.inspector") !== "false");
+    $("#inspect").onclick = () => {
+      this.#toggle($("#inspector").hidden);
+      if (wide.matches) localStorage.setItem("headrace.inspector", !$("#inspector").hidden);
+    };
+    wide.onchange = restore;
+    restore();
+  }
+
+  show(trace) {
+    this.#trace = trace;
+    this.#timeline.show(trace);
+    this.#select(null);
+    this.#filter();
+  }
+
+  paint() {
+    this.#repaint();
+  }
+
+  #toggle(open) {
+    $("#inspector").hidden = !open;
+    $("#inspect").ariaExpanded = open;
+    document.body.classList.toggle("inspecting", open);
+    this.#repaint();
+  }
+
+  #filter() {
+    const [phase, deltas] = [$("#phase").value, $("#deltas").checked];
+    // Each word is sought as JSON would spell it.
+    const words = ($("#filter").value.toLowerCase().match(/\S+/g) ?? []).map((word) =>
+      JSON.stringify(word).slice(1, -1),
+    );
+    this.#matches = (event) =>
+      (!phase || event.phase === phase) &&
+      (deltas || !DELTA.test(event.type)) &&
+      words.every((word) => event.json.toLowerCase().includes(word));
+    this.#examined = 0;
+    this.#list.show((this.#matching = []));
+    this.#repaint();
+  }
+
+  #select(event) {
+    this.#selected = event;
+    $("#detail").hidden = !event;
+    this.#repaint();
+    if (!event) return;
+    setText($("#detail h2"), event.type);
+    $("#detail pre").replaceChildren(h("code", coloured(JSON.stringify(parse(event.json), null, 2))));
+    this.#list.reveal(event);
+    this.#timeline.reveal(event);
+  }
+
+  #draw() {
+    if ($("#inspector").hidden) return;
+    const { events, totals, busy } = this.#trace;
+    const fresh = events.slice(this.#examined, this.#examined + FILTERED_PER_FRAME);
+    this.#matching.push(...fresh.filter(this.#matches));
+    this.#examined += fresh.length;
+
+    figures(totals).forEach(([, value, about], index) => {
+      setText(this.#figures[index].children[1], value || "–");
+      setText(this.#figures[index].children[2], about);
+    });
+    const some = this.#matching.length < this.#examined ? `${count(this.#matching.length)} of ` : "";
+    setText($("#count"), some + plural(this.#examined, "event"));
+    this.#timeline.paint(this.#selected);
+    this.#list.paint(this.#selected);
+    if (this.#examined < events.length) this.#repaint();
+    clearTimeout(this.#tick);
+    if (busy) this.#tick = setTimeout(this.#repaint, 100); // Open spans grow, even with no events.
+  }
+}
