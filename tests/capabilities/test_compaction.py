@@ -3,7 +3,7 @@ import random
 import pytest
 
 from headrace import Agent
-from headrace.capabilities import AgentDefinition, Compaction
+from headrace.capabilities import AbstractCapability, AgentDefinition, Compaction
 from headrace.core.history import mended
 from headrace.exceptions import ContextTooLongError, ModelError, UserError
 from headrace.messages import (
@@ -194,3 +194,15 @@ async def test_a_sub_agent_compacts_its_own_context():
 def test_wrong_settings_are_refused(options):
     with pytest.raises(UserError, match=next(iter(options))):
         Compaction(**options)
+
+
+async def test_what_an_outer_capability_hides_reaches_neither_the_model_nor_the_summary():
+    class Hide(AbstractCapability):
+        async def wrap_model_request(self, ctx, *, request_context, handler):
+            request_context.messages[0] = ModelRequest([UserPromptPart(f"Hidden {ctx.run_step}")])
+            return await handler(request_context)
+
+    model = Provider(2000, [1000] * 12)
+    await agent(model, 2000, capabilities=[Hide()]).run("A password")
+    assert len(model.summarised) == 1 and "password" not in repr([model.requests, model.summarised])
+    assert prompts(model.requests[-1])[-1] == "Hidden 13"

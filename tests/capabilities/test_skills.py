@@ -81,6 +81,7 @@ async def test_nothing_is_offered_without_skills_or_when_the_tool_is_disallowed(
         (SKILL.encode("utf-16"), "not UTF-8"),
         ("x" * 300_000, "larger than 256 KiB"),
         (SKILL, "name is taken"),
+        ("\n", "is empty"),
     ],
     ids=lambda value: value[:20],
 )

@@ -71,13 +71,10 @@ class Compaction(AbstractCapability[Any]):
             raise UserError(f"threshold must be above 0 and at most 1, not {threshold}")
         self.context_window = context_window
         self.threshold = threshold
-        self._has_summary = False
-        self._failed_at = 0
+        self._context: _Context | None = None
 
     async def for_run(self, ctx: RunContext[Any]) -> Compaction:
-        own = Compaction(context_window=self.context_window, threshold=self.threshold)
-        own._has_summary = _last_summary(ctx.messages) is not None
-        return own
+        return Compaction(context_window=self.context_window, threshold=self.threshold)
 
     async def wrap_model_request(
         self,
@@ -86,72 +83,65 @@ class Compaction(AbstractCapability[Any]):
         request_context: ModelRequestContext,
         handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
     ) -> ModelResponse:
-        context = _Context(ctx, request_context, self._has_summary)
-        tokens, model = context.tokens(), request_context.model
+        if not (self._context and self._context.follow(request_context)):
+            self._context = _Context(ctx, request_context)
+        context, model = self._context, request_context.model
         window = self.context_window or model.context_window
-        if window is None and tokens > LOOK_UP_ABOVE:
+        if window is None and context.tokens > LOOK_UP_ABOVE:
             window = _listed_window(model.model_name, model.system)
-        if window and tokens > window * self.threshold:
-            # If the last try left the context full, another would do no better until it has grown.
-            grown = tokens - max(context.tokens_after_summary(), self._failed_at)
-            if grown > window * MIN_GROWTH:
-                self._failed_at = 0 if await self._compact(context, "threshold", window) else tokens
+        # If the last try left the context full, another would do no better until it has grown.
+        if window and context.tokens > max(window * self.threshold, context.floor() + window * MIN_GROWTH):
+            context.tried_at = context.tokens
+            await _compact(context, "threshold", window, KEPT_WHOLE)
         for keep in (KEPT_WHOLE, 0):
             try:
-                return await handler(context.request)
+                return await handler(context.request())
             except ContextTooLongError:
-                tokens = context.tokens()
-                if not await self._compact(context, "overflow", min(window or tokens, tokens), keep):
+                if not await _compact(
+                    context, "overflow", min(window or context.tokens, context.tokens), keep
+                ):
                     raise
-        return await handler(context.request)
-
-    async def _compact(
-        self,
-        context: _Context,
-        reason: Literal["threshold", "overflow"],
-        window: int,
-        keep: float = KEPT_WHOLE,
-    ) -> bool:
-        run, model, before = context.ctx.run, context.request.model, context.request.messages
-        kept = _responses_to_keep(before, min(window, _estimate(before)) * keep)
-        old = before[: _start_of_last(kept, before)]
-        if not context.would_shrink(old):
-            return False
-        await run.emit(
-            [CompactionStartEvent(reason, model.model_name, model.system, len(before), context.tokens())]
-        )
-        try:
-            summary = await _summarise(context, old, window)
-        except ModelError as error:
-            await run.emit([CompactionEndEvent(error=str(error))])
-            return False
-        context.add(CompactionPart(summary, kept))
-        self._has_summary = True
-        await run.emit([CompactionEndEvent(summary, len(old), context.tokens())])
-        return True
+        return await handler(context.request())
 
 
 class _Context:
-    """One request, as the capabilities further out left it, and the projection that is sent in its place."""
+    """The history as the capabilities further out left it, and the projection that is sent in its place."""
 
-    __slots__ = ("_history", "_summary_at", "ctx", "request")
-
-    def __init__(self, ctx: RunContext[Any], request: ModelRequestContext, has_summary: bool) -> None:
-        self.ctx = ctx
-        self.request = request
-        self._history = request.messages
-        self._summary_at = _last_summary(request.messages) if has_summary else None
+    def __init__(self, ctx: RunContext[Any], request: ModelRequestContext) -> None:
+        self.run = ctx.run
+        self.asked = request
+        self._history = list(request.messages)
         self._project()
+
+    def follow(self, request: ModelRequestContext) -> bool:
+        """Take in the next request, if it only adds to the last. So a round costs only what is new."""
+        known = len(self._history)
+        if request.messages[:known] != self._history:
+            return False
+        self.asked, new = request, request.messages[known:]
+        self._history += new
+        self.visible += new
+        self._count(new, self.tokens)
+        return True
 
     def add(self, part: CompactionPart) -> None:
-        self.ctx.conversation.add(message := ModelRequest([part]))
-        self._summary_at = len(self._history)
-        self._history = [*self._history, message]
+        self.run.conversation.add(message := ModelRequest([part]))
+        self._history.append(message)
         self._project()
 
+    def request(self) -> ModelRequestContext:
+        return self.asked if self._summary_at is None else replace(self.asked, messages=list(self.visible))
+
     def _project(self) -> None:
-        if (at := self._summary_at) is None:
-            return
+        history = self._history
+        self._summary_at = at = _last_summary(history)
+        self.visible = list(history) if at is None else self._projection(at)
+        self.tried_at = self._first_report = 0
+        later = history[0 if at is None else at + 1 :]
+        fixed = len(to_json(self.asked.model_request_parameters)) // CHARS_PER_TOKEN
+        self._count(later, fixed + _estimate(self.visible[: len(self.visible) - len(later)]))
+
+    def _projection(self, at: int) -> list[ModelMessage]:
         history = self._history
         part = history[at].parts[0]
         assert isinstance(part, CompactionPart)
@@ -164,30 +154,49 @@ class _Context:
             UserPromptPart(PREFACE + part.summary),
             *(_prompts(history[:cut])[-carried:] if carried else ()),
         ]
-        rest = [message for message in history[cut:] if not _is_summary(message)]
-        self.request = replace(self.request, messages=[ModelRequest(opening), *rest])
+        return [ModelRequest(opening), *(message for message in history[cut:] if not _is_summary(message))]
+
+    def _count(self, new: list[ModelMessage], before: int) -> None:
+        """What the provider last reported, plus an estimate of what was added since."""
+        start = 0
+        for index, message in enumerate(new):
+            if type(message) is ModelResponse and message.usage.input_tokens:
+                start, before = index + 1, message.usage.total_tokens
+                self._first_report = self._first_report or message.usage.input_tokens
+        self.tokens = before + _estimate(new[start:])
+
+    def floor(self) -> int:
+        """The size that the last try left."""
+        return max(self.tried_at, 0 if self._summary_at is None else self._first_report)
 
     def _prompts_of_run(self) -> int:
-        return len(_prompts(self.ctx.messages[self.ctx.run.first_new_message :]))
+        return len(_prompts(self.run.conversation.messages[self.run.first_new_message :]))
 
     def would_shrink(self, old: Sequence[ModelMessage]) -> bool:
         """Whether there is more in `old` than a summary and the prompts that must stay."""
         staying = max(1, self._prompts_of_run()) + (self._summary_at is not None)
         return any(type(message) is ModelResponse for message in old) or len(_prompts(old)) > staying
 
-    def tokens(self) -> int:
-        """What the provider last reported, plus an estimate of what was added since."""
-        history = self._history
-        for index in range(len(history) - 1, self._summary_at or -1, -1):
-            message = history[index]
-            if type(message) is ModelResponse and message.usage.input_tokens:
-                return message.usage.total_tokens + _estimate(history[index + 1 :])
-        parameters = self.request.model_request_parameters
-        return len(to_json(parameters)) // CHARS_PER_TOKEN + _estimate(self.request.messages)
 
-    def tokens_after_summary(self) -> int:
-        later = () if self._summary_at is None else self._history[self._summary_at :]
-        return next((each.usage.input_tokens for each in later if isinstance(each, ModelResponse)), 0)
+async def _compact(
+    context: _Context, reason: Literal["threshold", "overflow"], window: int, keep: float
+) -> bool:
+    run, model, before = context.run, context.asked.model, context.visible
+    kept = _responses_to_keep(before, min(window, _estimate(before)) * keep)
+    old = before[: _start_of_last(kept, before)]
+    if not context.would_shrink(old):
+        return False
+    await run.emit(
+        [CompactionStartEvent(reason, model.model_name, model.system, len(before), context.tokens)]
+    )
+    try:
+        summary = await _summarise(context, old, window)
+    except ModelError as error:
+        await run.emit([CompactionEndEvent(error=str(error))])
+        return False
+    context.add(CompactionPart(summary, kept))
+    await run.emit([CompactionEndEvent(summary, len(old), context.tokens)])
+    return True
 
 
 def _is_summary(message: ModelMessage) -> bool:
@@ -264,7 +273,7 @@ async def _summarise(context: _Context, old: Sequence[ModelMessage], window: int
     """The turns go as one text, which needs no tool definitions and can be cut to any size."""
     parts = [_read(part) for message in old for part in message.parts]
     entries = [f"{label}: {text}{' [file]' * files}" for label, text, files in parts if label]
-    settings = context.request.model_settings.copy()
+    settings = context.asked.model_settings.copy()
     for name in ("max_tokens", "stop_sequences", "parallel_tool_calls", "provider_tools"):
         settings.pop(name, None)  # type: ignore[misc]
     size = max(window, 1000) * CHARS_PER_TOKEN
@@ -274,10 +283,10 @@ async def _summarise(context: _Context, old: Sequence[ModelMessage], window: int
         transcript = _fitted(entries, room)
         prompt = UserPromptPart(f"<conversation>\n{transcript}\n</conversation>\n\n{task}")
         request = ModelRequestContext(
-            context.request.model, [ModelRequest([prompt])], settings, ModelRequestParameters()
+            context.asked.model, [ModelRequest([prompt])], settings, ModelRequestParameters()
         )
         try:
-            response = await ModelCall(context.ctx.run, hidden=True).request(request)
+            response = await ModelCall(context.run, hidden=True).request(request)
         except ContextTooLongError:
             if tries == MAX_SUMMARY_TRIES:
                 raise

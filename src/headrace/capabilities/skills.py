@@ -103,6 +103,8 @@ class _Library(AbstractCapability[Any]):
 def _parse(path: Path, text: str) -> tuple[SkillInfo, str]:
     fields: dict[str, Any] = {}
     body = text.strip()
+    if not body:
+        raise ValueError("it is empty")
     if body.startswith("---"):
         pieces = re.split(r"^---[ \t]*$", body, maxsplit=2, flags=re.MULTILINE)
         if len(pieces) < 3:
