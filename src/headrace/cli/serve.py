@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import secrets
 import socket
@@ -63,6 +64,7 @@ def serve(
             click.echo(f"Headrace is serving at {link}{'<HEADRACE_TOKEN>' if given else token}")
             await uvicorn.Server(config).serve([listener])
 
+    tune_process()
     runner = asyncio.Runner(loop_factory=config.get_loop_factory())
     with _listen(host, port) as listener, suppress(KeyboardInterrupt), runner:
         runner.run(run(listener))
@@ -78,3 +80,16 @@ def _listen(host: str, port: int) -> socket.socket:
     # Connections inherit it. Otherwise a small frame waits for the one before to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def tune_process() -> None:
+    """For thousands of open streams."""
+    # By default, the futures that streams wait on set off full collections, and each stalls every viewer.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # The usual limit on open files, of 1024 or 256, is below what `--max-runs` needs.
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536) if hard < 0 else hard, hard))
