@@ -51,6 +51,20 @@ async def cancel(id):
     running[id].cancel()
 
 
+async def retried(first, second):
+    """A flow that asks the `first` prompts and fails, and on its retry asks the `second`."""
+    lives = [second, first]
+
+    @flow(retries=1)
+    async def fickle():
+        deps = scenarios.Deps("fickle")
+        outputs = [(await AGENTS["unwatched"].run(prompt, deps=deps)).output for prompt in lives.pop()]
+        assert not lives
+        return outputs
+
+    return await fickle()
+
+
 async def recorded(id):
     files = get_current_settings().results.local_storage_path.glob("headrace-*")
     results = [ResultRecord.deserialize(file.read_bytes()).result for file in files]

@@ -9,7 +9,19 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace import Agent, CustomEvent, HeadraceError, ProcessEventStream, Redact, RunContext, Tool
+from pydantic import BaseModel
+
+from headrace import (
+    Agent,
+    CustomEvent,
+    HeadraceError,
+    HookResult,
+    Hooks,
+    ProcessEventStream,
+    Redact,
+    RunContext,
+    Tool,
+)
 from headrace.capabilities.permissions import PermissionResultAllow
 
 FOLDER = Path(os.environ["DURABLE_TEST_FOLDER"])
@@ -116,10 +128,42 @@ def agents(durability, **engine_options):
         agent("callback", can_use_tool=halve),
         agent("unwatched", {"store": None, "event_stream_handler": None}),
     ]
-    return {each.name: each for each in every}
+    hooks = Hooks(
+        pre_tool_use=lambda input: None, session_start=lambda input: HookResult(context="Be brief.")
+    )
+    editor = Agent(
+        name="editor",
+        tools=["Read", "Edit"],
+        cwd=FOLDER,
+        permission_mode="acceptEdits",
+        compaction=True,
+        capabilities=[hooks, durability(store=FOLDER / "sessions.db", max_attempts=1, **engine_options)],
+    )
+    return {each.name: each for each in [*every, editor]}
+
+
+class Verdict(BaseModel):
+    good: bool
+
+
+async def every_way(agent):
+    """Several runs in one workflow, each driven in another way."""
+    first = await agent.run("Edit it.")
+    async with agent.run_stream("Say it.", message_history=first.all_messages()) as streamed:
+        text = [each async for each in streamed.stream_text()][-1]
+    async with agent.iter("Judge it.", output_type=Verdict, model="openai-chat:judge") as steps:
+        nodes = [type(node).__name__ async for node in steps]
+    async with agent.run_stream_events("Leave early.") as events:
+        async for event in events:
+            if event.event_kind == "function_tool_call":
+                break
+    return {"outputs": [first.output, text, steps.result.output.good, len(nodes)]}
 
 
 async def converse(agent, run):
+    if agent.name == "editor":
+        note(run, "outcome", outcome := await every_way(agent))
+        return outcome
     settings = {"extra_headers": {"x-tenant-key": HEADER_KEY}}
     try:
         result = await agent.run("Go.", deps=Deps(run), model_settings=settings)

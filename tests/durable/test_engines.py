@@ -11,11 +11,14 @@ from contextlib import closing, suppress
 
 import pytest
 
+from benchmarks.durable import ENGINES, engine_server, main
+from benchmarks.harness import ROOT
 from headrace import Client
+from headrace.durable import session_id_of
 from headrace.exceptions import SessionNotFound
-from tests.durable.servers import ENGINES, ROOT, engine_server
 from tests.durable.viewing import data, shown
 from tests.loopback import CUT, STALL, Loopback, calls, deltas, status, text
+from tests.session.grammar import assert_legal
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(240)]
 numbers = itertools.count(1)
@@ -305,6 +308,28 @@ async def test_a_sub_agent_runs_inside_its_call(run):
     assert shown(run.events) == ["Bees make honey."]
 
 
+async def test_every_way_to_run_with_hooks_and_built_in_tools(run, engine):
+    (file := engine.folder / "note.txt").write_text("old\n")
+    read = calls(("Read", {"file_path": "note.txt"}))
+    edit = calls(("Edit", {"file_path": "note.txt", "old_string": "old", "new_string": "new"}))
+    verdict = calls(("final_result", {"good": True}))
+    await run.start(read, edit, text("Done."), ANSWER, verdict, read, agent="editor")
+    assert await run.outcome() == {"outputs": ["Done.", "Bees make honey.", True, 4]}
+    assert file.read_text() == "new\n"
+    assert [request.json["model"] for request in run.requests] == [*["test"] * 4, "judge", "test"]
+    assert_legal(run.events)
+    async with Client(store=engine.folder / "sessions.db") as client:
+        later = [await client.stored_events(session_id_of(run.id, number)) for number in (2, 3, 4)]
+    assert [data(events, "assistant.idle")[0].outcome for events in later] == [
+        "finished",
+        "finished",
+        "aborted",
+    ]
+    if engine.name == "temporal":
+        await engine.tell("replay", run.id)
+        assert run.notes("outcome") == run.notes("outcome")[:1] * 2
+
+
 async def test_a_conversation_past_the_payload_limit(run, engine):
     sizes = [6_000_000, *range(100_000, 100_020, 2)]
     await run.start(*(calls(("noise", {"size": size})) for size in sizes), ANSWER, agent="unwatched")
@@ -325,3 +350,16 @@ def test_the_example(engine, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1] == "It has shipped."
     assert engine.model.requests[-1].json["messages"][-1]["content"] == "Order A17 left the warehouse today."
+
+
+def test_the_benchmark(capsys):
+    pytest.importorskip("dbos", reason="It needs the dbos extra")
+    main(["dbos", "--rounds", "2", "--deltas", "10"])
+    assert capsys.readouterr().out.splitlines()[-1].count(" ms |") == 6
+
+
+# Last, so that it finds the last engine still running.
+@pytest.mark.parametrize("engine", ["prefect"], indirect=True)
+async def test_a_retried_flow_gets_the_answers_to_its_own_prompts(engine):
+    engine.model.replies[:] = map(text, "ABCD")
+    assert await engine.tell("retried", ["a", "b", "a"], ["d", "b", "a", "a"]) == ["D", "B", "A", "C"]

@@ -1,4 +1,4 @@
-"""`python -m tests.durable.worker ENGINE` obeys the JSON commands on its input, and says when each is done."""
+"""`python -m tests.durable.worker ENGINE` obeys the JSON commands on its input, and notes its replies."""
 
 import asyncio
 import json

@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -29,6 +29,7 @@ class DurabilityOptions(TypedDict, total=False):
     name: str | None
     store: Store | str | os.PathLike[str] | None
     session_id: str | Callable[[RunContext[Any]], str] | None
+    user: str | Callable[[RunContext[Any]], str | None] | None
     event_stream_handler: LiveHandler | None
     live_processors: Sequence[EventStreamProcessor[Any] | AnyCapability] | None
     max_attempts: int
@@ -41,7 +42,7 @@ class DurabilityOptions(TypedDict, total=False):
 def session_id_of(workflow_id: object, number: int = 1) -> str:
     """The session of a workflow's first agent run, or of a later one. If it can be, it is the same id."""
     text = str(workflow_id)
-    safe = re.sub(r"^[.:@]|[^A-Za-z0-9_.:@-]", "_", text)[:100]
+    safe = re.sub(r"^[.:@]|^$|[^A-Za-z0-9_.:@-]", "_", text)[:100]
     if safe != text:
         safe += "-" + hashlib.sha256(text.encode()).hexdigest()[:12]
     return safe if number == 1 else f"{safe}@{number}"
@@ -55,6 +56,7 @@ class Durability(AbstractCapability[Any], ABC):
             raise TypeError(f"{type(self).__name__} takes no argument {min(unknown)!r}")
         self.name = options.get("name")
         self.session_id = options.get("session_id")
+        self.user = options.get("user")
         self.event_stream_handler = options.get("event_stream_handler")
         self.max_attempts = options.get("max_attempts", 3)
         self.retry_delay = options.get("retry_delay", 1.0)
@@ -114,6 +116,10 @@ class _Finisher(ProcessEventStream[Any]):
     def __init__(self, workflow: Workflow) -> None:
         super().__init__(_ignore)
         self._workflow = workflow
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[Any]]) -> Any:
+        async with self._workflow.using_store():
+            return await handler()
 
     async def after_run(self, ctx: RunContext[Any]) -> None:
         await self._workflow.finish(ctx)

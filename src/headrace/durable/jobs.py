@@ -76,6 +76,7 @@ class Opened(LifecycleEvent, frozen=True, tag="opened"):
     history: list[ModelMessage]
     model: str
     tools: list[str]
+    user: str | None
 
 
 class Remembered(LifecycleEvent, frozen=True, tag="remembered"):
@@ -88,7 +89,8 @@ class Ended(LifecycleEvent, frozen=True, tag="ended"):
 
 
 class Request(Record, frozen=True):
-    messages: list[ModelMessage]
+    messages: list[ModelMessage] | None
+    """None if they are the job's own."""
     settings: dict[str, Any]
     parameters: ModelRequestParameters
     origin: EventOrigin | None

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, Unpack
 from uuid import UUID
 
+import msgspec
+
 from ..capabilities.permissions import PermissionResult
+from ..core.context import RunContext
 from ..exceptions import UserError, needs_extra
+from ..messages.record import to_plain
 from .approvals import encode_decision
 from .durability import Durability, DurabilityOptions
 from .jobs import Job
@@ -42,9 +47,16 @@ class PrefectDurability(Durability):
         # A flow that a task called is a flow all the same.
         if not flow or not flow.flow_run or (task and task.task_run.flow_run_id == flow.flow_run.id):
             return None
-        counts = flow.task_run_dynamic_keys
-        counts["headrace.runs"] = number = int(counts.get("headrace.runs", 0)) + 1
-        return _Workflow(self, flow.flow_run.id, number, flow.flow_run.run_count)
+        return _Workflow(self, flow.flow_run.id, _count("runs"), flow.flow_run.run_count)
+
+
+def _count(what: str) -> int:
+    """From 1, and from 1 again when the flow run is retried."""
+    flow = FlowRunContext.get()
+    assert flow
+    counts, key = flow.task_run_dynamic_keys, f"headrace.{what}"
+    counts[key] = number = int(counts.get(key, 0)) + 1
+    return number
 
 
 class _Workflow(LocalWorkflow):
@@ -53,6 +65,14 @@ class _Workflow(LocalWorkflow):
     def __init__(self, durability: PrefectDurability, flow_run_id: UUID, number: int, lives: int) -> None:
         super().__init__(durability, str(flow_run_id), number, f"{flow_run_id} {number}")
         self._restarts = max(lives - 1, 0)
+
+    def begin(self, ctx: RunContext[Any]) -> None:
+        # A flow need not be deterministic. A retry must not be given the answers to another prompt.
+        asked = [ctx.run.config.name, ctx.messages, ctx.run.prompts]
+        digest = hashlib.sha256(msgspec.json.encode(asked, enc_hook=to_plain)).hexdigest()
+        self.seed = f"{self.workflow_id} {digest} {_count(digest)}"
+        ctx.run.id = ctx.run_id = self.new_id()
+        super().begin(ctx)
 
     async def _task(self, body: Callable[[], Awaitable[Any]], kind: str, label: str, key: str) -> Any:
         retries = self.durability.max_attempts - 1

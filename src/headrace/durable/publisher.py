@@ -79,21 +79,24 @@ class Publisher:
         self._narrators: dict[Speaker, Narrator] = {}
         self._mark = Mark()
         self._backlog: list[m.LogEvent] = []
+        self._opened = next((event for event in job.backlog if isinstance(event, Opened)), None)
         self._live = self._over = False
 
     async def publish(self, batch: list[m.LogEvent]) -> None:
         """The backlog is written whole, before the unit's work, and only that write can fail the unit."""
-        if not self._live:
-            self._backlog += batch
-            if any(isinstance(event, Live) for event in batch):
-                await self._write(self._backlog)
-                self._live = True
-        elif not self._over:
-            try:
+        try:
+            if not self._live:
+                self._backlog += batch
+                if any(isinstance(event, Live) for event in batch):
+                    await self._write(self._backlog)
+                    self._live = True
+            elif not self._over:
                 await self._write(batch)
-            except StoreError as error:
-                self._over = True
-                logger.warning("Viewers will get the rest of %r when it is done: %s", self._job.label, error)
+        except StoreError as error:
+            if not self._live and not isinstance(error, SessionNotFound):
+                raise
+            self._live = self._over = True
+            logger.warning("The unit %r goes on without its viewers: %s", self._job.label, error)
 
     async def _write(self, events: list[m.LogEvent]) -> None:
         await join([task := asyncio.create_task(self._claimed(events))])  # A stop must not strand a claim.
@@ -124,9 +127,10 @@ class Publisher:
             try:
                 return await self._store.claim(session_id)
             except SessionNotFound:
-                if self._live:
-                    raise
-                await self._store.create(info := SessionInfo(session_id, self._cwd, now := time.time(), now))
+                if self._live or not self._opened:
+                    raise  # Someone has deleted it.
+                info = SessionInfo(session_id, self._cwd, now := time.time(), now, user=self._opened.user)
+                await self._store.create(info)
                 return info
             except SessionBusy:
                 if time.monotonic() > deadline:
@@ -137,7 +141,7 @@ class Publisher:
 
     async def _catch_up(self, events: list[m.LogEvent]) -> None:
         job = self._job
-        if self._mark.run_id != job.run_id and any(isinstance(event, Opened) for event in events):
+        if self._mark.run_id != job.run_id and self._opened:
             await self._end(Ended("failed"))  # Of an earlier run, if it was terminated.
             self._mark = Mark(job.run_id)
         mark = self._mark

@@ -27,7 +27,7 @@ from ..exceptions import HeadraceError, ModelConnectionError, ModelError, RunCan
 from ..messages.record import to_plain
 from .approvals import ask_callback
 from .durability import Durability
-from .jobs import Call, Cue, Failure, Job, Live, Request, Result, Spent, UnitFailed
+from .jobs import Call, Cue, Ended, Failure, Job, Live, Opened, Remembered, Request, Result, Spent, UnitFailed
 from .live import LiveEvent, LiveEvents, redactions
 from .packing import pack
 from .publisher import Publisher
@@ -55,7 +55,18 @@ class Unit:
             if not isinstance(error, HeadraceError):
                 logger.error("The unit %r failed", self.job.label, exc_info=error)
             attempt.result.failure = Failure.of(error)
+            if self.job.kind == "finish" and self.job.session_id and not isinstance(error, _NotBegun):
+                await self._end_session(attempt.result.failure)
         return attempt.result.encode()
+
+    async def _end_session(self, failure: Failure) -> None:
+        """A handler or a processor raised. Viewers must still learn that the run is over."""
+        *earlier, ended = (e for e in self.job.backlog if isinstance(e, Cue | Opened | Remembered | Ended))
+        publisher = Publisher(self.durability.store, self.job, 1, self.host, ())
+        async with self.durability.store:
+            await publisher.publish(
+                [*earlier, Ended("failed", getattr(ended, "failure", None) or failure), Live()]
+            )
 
     def _may_pass(self, error: Exception) -> bool:
         # A tool may have had effects before it raised, so by default its errors are not retried.
@@ -175,7 +186,8 @@ class _Attempt(AbstractCapability[Any]):
 
     async def _request(self, run: Run, request: Request) -> None:
         model = self.unit.model
-        arguments = request.messages, cast(ModelSettings, request.settings), request.parameters
+        messages = self.unit.job.messages if request.messages is None else request.messages
+        arguments = messages, cast(ModelSettings, request.settings), request.parameters
         if not request.origin:
             self.result.response = await model.request(*arguments)
             return

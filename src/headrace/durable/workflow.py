@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import fields
 from typing import Any, TypeVar, cast
 
@@ -43,7 +43,7 @@ class Workflow(Effects, ABC):
         self.durability = durability
         self.workflow_id = workflow_id
         self.number = number
-        self._seed = seed
+        self.seed = seed
         self._ids = self._requests = 0
         self._clock = 0.0
         self._session_id: str | None = None
@@ -63,6 +63,10 @@ class Workflow(Effects, ABC):
     @abstractmethod
     async def receive(self, request_id: str) -> str | None:
         """The message with this id, or None after `approval_timeout`."""
+
+    def using_store(self) -> AbstractAsyncContextManager[object]:
+        """Keeps the store open from one unit to the next, if they run in this process."""
+        return nullcontext()
 
     def expect(self, tool_call_id: str) -> None:
         """A call is coming. Unlike the calls themselves, these are always in the same order."""
@@ -95,7 +99,8 @@ class Workflow(Effects, ABC):
         conversation.journal = self._remember
         prompts = [replace(prompt, id=f"{run.id}-{index}") for index, prompt in enumerate(run.prompts)]
         tools = list(run.config.all_tools(conversation.capabilities))
-        self._backlog.add(Opened(prompts, list(conversation.messages), ctx.model.model_name, tools))
+        user = durability.user(ctx) if callable(durability.user) else durability.user
+        self._backlog.add(Opened(prompts, list(conversation.messages), ctx.model.model_name, tools, user))
 
     async def finish(self, ctx: RunContext[Any]) -> None:
         if self._requesting:
@@ -124,7 +129,9 @@ class Workflow(Effects, ABC):
                     place = self._once(f"{self._place(event.tool_call_id)}.permission")
                     self._approvals[event.tool_call_id] = self._digest(place)
                 event = replace(event, request_id=self._approvals.get(event.tool_call_id, event.request_id))
-            if self.durability.watched:
+            # A face's private events are nothing to viewers, and may hold raw content.
+            private = isinstance(event, m.LifecycleEvent) and not hasattr(m, type(event).__name__)
+            if self.durability.watched and not private:
                 self._backlog.add(event)
 
     # The effects.
@@ -143,7 +150,8 @@ class Workflow(Effects, ABC):
         self._requests += 1
         self._requesting, start = True, self._clock
         settings, parameters = dict(request.model_settings), request.model_request_parameters
-        wanted = Request(request.messages, settings, parameters, writer.origin if writer else None)
+        messages = None if request.messages == ctx.messages else request.messages
+        wanted = Request(messages, settings, parameters, writer.origin if writer else None)
         result = await self._perform(ctx, "request", "request", model=request.model, request=wanted)
         self._requesting, response = False, result.response
         if writer and result.events and response:
@@ -180,7 +188,8 @@ class Workflow(Effects, ABC):
         run.inbox += result.inbox
         if result.cancelled:
             run.cancel()
-            raise asyncio.CancelledError
+            if not result.returned:
+                await run.checkpoint()
         returned = _checked(result).returned
         assert returned
         return returned
@@ -199,7 +208,7 @@ class Workflow(Effects, ABC):
     # Units.
 
     def _digest(self, text: str) -> str:
-        return hashlib.sha256(f"{self._seed} {text}".encode()).hexdigest()[:32]
+        return hashlib.sha256(f"{self.seed} {text}".encode()).hexdigest()[:32]
 
     def _place(self, tool_call_id: str | None) -> str:
         turn = self.run.ctx.run_step
@@ -254,6 +263,9 @@ class LocalWorkflow(Workflow):
     @abstractmethod
     async def restarts(self) -> int:
         """How many earlier lives the workflow had. Only asked inside a unit."""
+
+    def using_store(self) -> AbstractAsyncContextManager[object]:
+        return self.durability.store if self.durability.publishes else nullcontext()
 
     async def execute(self, job: Job, model: Model) -> bytes:
         unit = Unit(self.durability, job, self.run, model, self.run.ctx.deps)

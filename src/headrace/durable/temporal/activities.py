@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, get_args
@@ -81,7 +82,6 @@ class _Host:
 
     run: Run
     units: int = 0
-    used: float = 0
 
 
 class _Served:
@@ -101,6 +101,7 @@ class _Served:
         self.durability = found[0]
         self.name = self.durability.name or agent.name
         self._hosts: dict[str, _Host] = {}
+        self._idle: OrderedDict[str, float] = OrderedDict()
         for tool in agent.config.tools:
             tool.definition  # noqa: B018 - its imports would count against a workflow task's two seconds.
 
@@ -134,30 +135,35 @@ class _Served:
 
     @asynccontextmanager
     async def _host(self, job: Job) -> AsyncIterator[Run]:
-        if job.run_id not in self._hosts:
-            config = self.agent.config
-            run = Run(config, [], conversation=Conversation(job.conversation_id, config.cwd))
-            run.capabilities = list(config.capabilities)
-            run.tools = config.all_tools(run.capabilities)
-            run.tool_guards = [
-                c for c in run.capabilities if c.overrides("wrap_tool_call") or c.overrides("offers")
-            ]
-            self._hosts[job.run_id] = _Host(run)
-        host = self._hosts[job.run_id]
+        host = self._hosts.get(job.run_id) or self._hosts.setdefault(job.run_id, self._new_host(job))
         host.units += 1
+        self._idle.pop(job.run_id, None)
         try:
             yield host.run
         finally:
             host.units -= 1
-            host.used = -IDLE_SECONDS if job.kind == "finish" else time.monotonic()
+            if not host.units:
+                self._idle[job.run_id] = time.monotonic()
+                if job.kind == "finish":
+                    await self._close(job.run_id)
             await self.close_idle(IDLE_SECONDS)
 
+    def _new_host(self, job: Job) -> _Host:
+        config = self.agent.config
+        run = Run(config, [], conversation=Conversation(job.conversation_id, config.cwd))
+        run.capabilities = capabilities = list(config.capabilities)
+        run.tools = config.all_tools(capabilities)
+        run.tool_guards = [c for c in capabilities if c.overrides("wrap_tool_call") or c.overrides("offers")]
+        return _Host(run)
+
     async def close_idle(self, seconds: float) -> None:
-        """A run may have ended on another worker."""
-        before = time.monotonic() - seconds
-        idle = [id for id, host in self._hosts.items() if not host.units and host.used <= before]
-        for host in [self._hosts.pop(id) for id in idle]:
-            await host.run.conversation.close()
+        """A run may have ended without this worker hearing of it."""
+        while self._idle and self._idle[oldest := next(iter(self._idle))] <= time.monotonic() - seconds:
+            await self._close(oldest)
+
+    async def _close(self, run_id: str) -> None:
+        del self._idle[run_id]
+        await self._hosts.pop(run_id).run.conversation.close()
 
 
 async def _fetch(owner: WorkflowHandle[Any, Any], job_id: str) -> Parcel:

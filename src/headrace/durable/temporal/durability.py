@@ -134,6 +134,9 @@ class _Workflow(Workflow):
 
     async def execute(self, job: Job, model: Model) -> bytes:
         durability, desk = self.durability, self._desk
+        tool = self.run.tools.get(job.call.tool_name) if job.call else None
+        if not (job.request or durability.event_stream_handler or (tool and tool.takes_ctx)):
+            job = replace(job, messages=[])  # Nobody could read them.
         desk.parcels[job.id] = Parcel(job, self._reference(model), self._deps)
         desk.pieces[job.id] = pieces = defaultdict[int, dict[int, bytes]](dict)
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -32,11 +31,11 @@ class Parcel(Record, frozen=True):
 
     def encode(self) -> bytes:
         packed = replace(self, job=replace(self.job, backlog=pack(self.job.backlog)))
-        return zlib.compress(msgspec.json.encode(packed, enc_hook=to_plain), 1)
+        return msgspec.json.encode(packed, enc_hook=to_plain)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        packed = msgspec.json.decode(zlib.decompress(data), type=cls)
+        packed = msgspec.json.decode(data, type=cls)
         return replace(packed, job=replace(packed.job, backlog=unpack(packed.job.backlog)))
 
 
