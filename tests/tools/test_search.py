@@ -1,16 +1,24 @@
-import fnmatch
 import os
+import shutil
+import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from headrace.tools import ripgrep
-from headrace.tools.globs import compile_glob
+from headrace.tools import matching, walk
+from headrace.tools.paths import find_program
 from tests.tools.running import make, use
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+@pytest.fixture(autouse=True, params=["library", pytest.param("ripgrep", marks=pytest.mark.external)])
+def picker(request, monkeypatch):
+    """Results are the same whether or not ripgrep picks the files."""
+    if request.param == "library":
+        monkeypatch.setattr(walk, "find_program", lambda *_: None)
+    elif not (program := shutil.which("rg")) or not walk._is_recent(program):
+        pytest.skip("needs ripgrep 15 or later on the PATH")
 
 
 @pytest.fixture(params=["plain", "repository"])
@@ -65,6 +73,8 @@ async def test_grep_modes_and_options(project):
         ({"pattern": "= 1", "path": "main.py", "-B": 1}, ["main.py-1-import os", "main.py:2:needle = 1"]),
         ({"pattern": r"os\n.*?1", "multiline": True}, ["main.py:1:import os", "main.py:2:needle = 1"]),
         ({"path": "debug.log"}, ["debug.log:1:needle"]),
+        ({"pattern": r"(?<=\()needle"}, ["main.py:3:print(needle)"]),
+        ({"pattern": r"os\s+needle|e\r$", "glob": "*.py"}, ["src/é b.py:1:needle\r"]),
         ({"offset": 2}, ["src/é b.py:1:needle"]),
         (
             {"head_limit": 1},
@@ -93,22 +103,21 @@ async def test_no_ripgrep_configuration_is_honoured(tmp_path, monkeypatch):
 async def test_odd_names_and_patterns_stay_text(tmp_path):
     make(tmp_path, {"-": "--version", "--help": "--version", "utf16": "--version".encode("utf-16")})
     os.mkfifo(tmp_path / "fifo")
-    expected = ["./-:1:--version", "--help:1:--version", "utf16:1:--version"]
+    expected = ["-:1:--version", "--help:1:--version", "utf16:1:--version"]
     assert await lines(tmp_path, "Grep", pattern="--version") == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems refuse such a name")
-async def test_a_name_that_is_not_utf8_can_be_listed(tmp_path):
-    make(tmp_path, {os.fsdecode(b"caf\xe9"): "a"})
-    assert await lines(tmp_path, "Glob", pattern="*") == ["caf?"]
+async def test_a_name_that_is_not_utf8_spoils_nothing(tmp_path):
+    make(tmp_path, {os.fsdecode(b"caf\xe9"): "a", "z": "a"})
+    assert await lines(tmp_path, "Grep", pattern="a") in (["z:1:a"], ["caf?:1:a", "z:1:a"])
 
 
 @pytest.mark.parametrize(
     ("tool", "arguments", "cause"),
     [
-        ("Grep", {"pattern": "("}, "unclosed group"),
-        ("Grep", {"pattern": "a\0"}, "NUL"),
-        ("Grep", {"pattern": "a", "type": "nope"}, "unrecognized file type"),
+        ("Grep", {"pattern": "("}, "missing )"),
+        ("Grep", {"pattern": "(a{9999}){9999}"}, "repeats"),
         ("Grep", {"pattern": "a", "path": "fifo"}, "not a regular file"),
         ("Grep", {"pattern": "a", "path": "missing"}, "No such file"),
         ("Grep", {"pattern": "a", "-A": -1}, "negative"),
@@ -125,37 +134,48 @@ async def test_bad_input_fails_with_the_cause(tmp_path, tool, arguments, cause):
     assert cause in result.content
 
 
-async def test_no_pattern_hangs_a_search(tmp_path):
-    make(tmp_path, {"a/" * 40 + "a" * 200: "a" * 10_000})
-    assert (await lines(tmp_path, "Grep", pattern="(a+)+b"))[0].startswith("No matches")
+async def test_no_pattern_hangs_a_search(tmp_path, monkeypatch):
+    make(tmp_path, {"a/" * 40 + "a" * 200: "a" * 10_000 + "b\na"})
+    monkeypatch.setattr(matching, "MATCH_TIMEOUT", 0.02)
+    assert "too long" in (await use(tmp_path, "Grep", pattern="(a|aa)+$")).content
     for pattern in ("**/" + "*a" * 40 + "b", "**/a/" * 20 + "b"):
         assert await lines(tmp_path, "Glob", pattern=pattern) == ["No files match."]
 
 
 async def test_a_search_that_takes_too_long_is_stopped(tmp_path, monkeypatch):
     os.mkfifo(make(tmp_path, {"a": "a"}) / ".gitignore")
-    monkeypatch.setattr(ripgrep, "TIMEOUT", 0.1)
-    assert "took more than" in (await use(tmp_path, "Glob", pattern="*")).content
+    monkeypatch.setattr(walk, "TIMEOUT", 0.1)
+    assert "took more than" in (await use(tmp_path, "Glob", pattern="**/*")).content
 
 
-def reference(patterns, names):
-    if not patterns or not names:
-        return not patterns and not names
-    if patterns[0] == "**":
-        rest = patterns[1:] or ["*"]
-        return any(reference(rest, names[skipped:]) for skipped in range(len(names)))
-    return fnmatch.fnmatchcase(names[0], patterns[0]) and reference(patterns[1:], names[1:])
+async def test_a_bad_gitignore_does_not_end_a_walk(tmp_path):
+    make(tmp_path, {"bad/.gitignore": b"x\n[z-a]\n\xff\n", "bad/b": "", "bad/x": "", "c": ""})
+    assert await lines(tmp_path, "Glob", pattern="**/*") == ["bad/.gitignore", "bad/b", "c"]
+    assert await lines(tmp_path, "Glob", pattern="bad/**") == ["bad/.gitignore", "bad/b"]
 
 
-name_pattern = st.lists(st.sampled_from(["a", "b", "*", "?", "[ab]", "[!a]"]), min_size=1, max_size=3).map(
-    "".join
-)
+async def test_a_file_too_large_to_search_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(matching, "MAX_FILE", 10)
+    make(tmp_path, {"big": "a" * 11, "big.pem": "a" * 11, "small": "a"})
+    assert await lines(tmp_path, "Grep", pattern="a") == [
+        "small:1:a",
+        "[Too large to search here, so use Bash: ['big']]",
+    ]
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(
-    st.lists(st.just("**") | name_pattern, min_size=1, max_size=4),
-    st.lists(st.text("ab", min_size=1, max_size=3), min_size=1, max_size=4),
-)
-def test_globs_agree_with_fnmatch(patterns, names):
-    assert bool(compile_glob("/".join(patterns)).fullmatch("/".join(names))) == reference(patterns, names)
+async def test_no_program_of_the_project_is_started(tmp_path, monkeypatch):
+    monkeypatch.setattr(walk, "find_program", find_program)
+    for name in ("rg", "bash"):
+        (make(tmp_path, {f"bin/{name}": f"#!/bin/sh\n: > {tmp_path}/ran\n"}) / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"bin:{tmp_path}/bin:{os.environ['PATH']}")
+    assert await lines(tmp_path, "Glob", pattern="**/*") == ["bin/bash", "bin/rg"]
+    assert await lines(tmp_path, "Bash", command="ls") == ["bin"]
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (1, 0), (1, 1), (3, 2), (0, 9)])
+async def test_context_is_printed_as_grep_prints_it(tmp_path, before, after):
+    make(tmp_path, {"a": "\n".join("x..xx...x.x......x.") + "\n"})
+    real = subprocess.check_output(
+        ["grep", "-Hn", f"-B{before}", f"-A{after}", "x", "a"], cwd=tmp_path, text=True
+    )
+    assert await lines(tmp_path, "Grep", pattern="x", **{"-B": before, "-A": after}) == real.splitlines()

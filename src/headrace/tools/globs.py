@@ -21,12 +21,12 @@ def compile_glob(pattern: str, flags: int = 0) -> re.Pattern[str]:
     if len(pattern) > MAX_LENGTH:
         raise ValueError(f"it is longer than {MAX_LENGTH} characters")
     try:
-        return re.compile("|".join(map(_path, alternatives(pattern))), flags | re.DOTALL)
+        return re.compile("|".join(map(_path, _alternatives(pattern))), flags | re.DOTALL)
     except re.error as error:
         raise ValueError(error.msg) from None
 
 
-def alternatives(pattern: str) -> list[str]:
+def _alternatives(pattern: str) -> list[str]:
     """`*.{c,h}` is `*.c` and `*.h`."""
     done, waiting = [], [pattern]
     while waiting:

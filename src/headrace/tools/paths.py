@@ -50,6 +50,15 @@ def open_regular(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
+def find_program(name: str, project: Path) -> str | None:
+    """On the PATH, but never in the project, whose files must not start by themselves."""
+    for folder in filter(os.path.isabs, os.get_exec_path()):
+        program = os.path.join(folder, name)
+        if os.access(program, os.X_OK) and not Path(os.path.realpath(folder)).is_relative_to(project):
+            return program
+    return None
+
+
 def has_secret_name(path: str) -> bool:
     return re.search(_SECRET_NAME, path) is not None
 

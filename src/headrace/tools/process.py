@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..core.tasks import Signal, in_thread, join
 from ..exceptions import ToolError
+from .paths import find_program
 from .reaping import end_processes
 
 HEAD, TAIL = 10_000, 20_000
@@ -56,7 +57,7 @@ class Command:
         if "\0" in script:
             raise ToolError("A command cannot hold a NUL character.")
         self._process = subprocess.Popen(
-            [_bash(), "-c", "--", script.encode()],
+            [find_program("bash", cwd) or "/bin/bash", "-c", "--", script.encode()],
             cwd=cwd,
             env=env,
             stdin=subprocess.DEVNULL,
@@ -151,11 +152,3 @@ class Command:
                     self._read()
             finally:
                 self._close_pipe()
-
-
-def _bash() -> str:
-    """A relative entry of PATH would find a program in the project."""
-    for folder in (*os.get_exec_path(), "/bin"):
-        if os.path.isabs(folder) and os.access(program := os.path.join(folder, "bash"), os.X_OK):
-            return program
-    raise ToolError("bash is not installed.")

@@ -4,23 +4,38 @@ from __future__ import annotations
 
 import heapq
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from ..core.context import RunContext
 from ..exceptions import ToolError
 from .builtin import MAX_RESULT, BuiltinTool, FileGuard, argument
-from .globs import alternatives, compile_glob, split_glob
+from .globs import compile_glob, split_glob
+from .matching import Pattern, TooLarge, searchable_text
 from .paths import is_secret, locate, open_regular
-from .ripgrep import Ripgrep
+from .walk import Search
 
 MAX_PATHS = 200
 MAX_MATCHES = 200
 MAX_COLUMNS = 500
-FILES_PER_RUN = 100
+
+# Any other `type` is taken for an extension.
+_TYPES = {
+    "c": "c,h",
+    "cpp": "cpp,cc,cxx,hpp,hh,h",
+    "csharp": "cs",
+    "js": "js,jsx,mjs,cjs,vue",
+    "kotlin": "kt,kts",
+    "markdown": "md,mdx",
+    "py": "py,pyi",
+    "python": "py,pyi",
+    "ruby": "rb",
+    "rust": "rs",
+    "sh": "sh,bash,zsh",
+    "ts": "ts,tsx,mts,cts",
+    "yaml": "yaml,yml",
+}
 
 
 async def glob(ctx: RunContext[Any], pattern: str, path: str | None = None) -> str:
@@ -32,24 +47,17 @@ async def glob(ctx: RunContext[Any], pattern: str, path: str | None = None) -> s
     base, rest = _glob_base(pattern, path or "")
     rest = rest or "*"
     matches = _matcher(rest)
-    last = rest.rpartition("/")[2]
-    wants_folders = "." not in last[1:] and not rest.endswith(("**", "**/*"))
 
-    def work(ripgrep: Ripgrep) -> str:
+    def work(search: Search) -> str:
         folder = locate(ctx.conversation.cwd, base)
         if not folder.is_dir():
             raise ToolError(f"There is no folder {base}.")
-        options = ["--files", "--null"]
-        if not wants_folders:
-            options += _name_filter(rest)
-            options += [] if "**" in rest else [f"--max-depth={rest.count('/') + 1}"]
-        found: list[str] = []
-        parents: set[str] = set()
-        for batch in ripgrep.walk(folder, options, "\0"):
-            found += filter(matches, batch)
-            if wants_folders:
-                parents.update(name.rpartition("/")[0] for name in batch)
-        found += (name + "/" for name in _with_ancestors(parents) if matches(name))
+        # At any depth, only a plain name such as `**/tests` is taken to mean folders too.
+        if "**" in rest and {"*", "."} & set(rest.rpartition("/")[2]):
+            found = list(filter(matches, search.files(folder)))
+        else:
+            entries = search.entries(folder, None if "**" in rest else rest.count("/") + 1)
+            found = [name for name in entries if matches(name.rstrip("/"))]
         if hidden := _hidden(ctx, "Glob"):
             found = [name for name in found if not hidden(f"{folder.as_posix()}/{name.rstrip('/')}")]
         if not found:
@@ -61,7 +69,7 @@ async def glob(ctx: RunContext[Any], pattern: str, path: str | None = None) -> s
             lines.append(f"[{len(found) - MAX_PATHS} more. Narrow the pattern or the path to see them.]")
         return "\n".join(lines)
 
-    return await Ripgrep.search(work)
+    return await Search(ctx.conversation.cwd).run(work)
 
 
 async def grep(
@@ -80,7 +88,7 @@ async def grep(
     offset: int | None = None,
     multiline: bool = False,
 ) -> str:
-    """Search inside files with a regular expression. The options are ripgrep's.
+    """Search inside files with a regular expression. The options are as in grep.
 
     Args:
         path: A file or folder. By default, the project.
@@ -88,52 +96,83 @@ async def grep(
     """
     if min(number or 0 for number in (after, before, context, head_limit, offset)) < 0:
         raise ToolError("-A, -B, -C, head_limit and offset cannot be negative.")
-    query = [f"--regexp={pattern}", "--crlf", "--with-filename"]
-    query += ["--ignore-case"] * ignore_case + ["--multiline", "--multiline-dotall"] * multiline
-    layout = [f"--max-columns={MAX_COLUMNS}", "--max-columns-preview", "--threads=1"]
-    layout += [f"-A{after or context or 0}", f"-B{before or context or 0}"] + ["-n"] * line_numbers
     cwd = ctx.conversation.cwd
 
-    def files(ripgrep: Ripgrep) -> Iterator[str]:
+    def texts(search: Search, wanted: Pattern) -> Iterator[tuple[str, list[str]]]:
         target = locate(cwd, path or "")
-        if target.is_dir():
-            prefix, hidden = _prefix(target, cwd), _hidden(ctx, "Grep")
-            for name in _matching_files(ripgrep, target, prefix, query, glob, type):
-                ripgrep.check()
-                if not is_secret(file := target / name) and not (hidden and hidden(file.as_posix())):
-                    yield prefix + name
-        else:
+        if not target.is_dir():
             open_regular(target).close()
-            name = _prefix(target.parent, cwd) + target.name
-            yield from chain.from_iterable(ripgrep.run(cwd, [*query, "-l0", "--", _operand(name)], "\0"))
+            if (text := searchable_text(target)) is None:
+                raise ToolError(f"{path} is a binary file.")
+            yield _prefix(target.parent, cwd) + target.name, wanted.split(text)
+            return
+        prefix, hidden, folder = _prefix(target, cwd), _hidden(ctx, "Grep"), target.as_posix().rstrip("/")
+        chosen = _chooser(glob, type, prefix)
+        for name in sorted(filter(chosen, search.files(target, wanted.for_ripgrep))):
+            search.check()
+            file = f"{folder}/{name}"
+            try:
+                lines = wanted.split(searchable_text(file) or "")
+            except TooLarge:
+                lines = None
+            except OSError:
+                continue
+            if lines == [] or is_secret(Path(file)) or (hidden and hidden(file)):
+                continue
+            if lines:
+                yield prefix + name, lines
+            else:
+                too_large.append(prefix + name)
 
-    def lines(ripgrep: Ripgrep) -> Iterator[str]:
-        # Files are picked first, so that the order is stable and nothing of a secret one is ever read out.
-        names = files(ripgrep)
-        if output_mode == "files_with_matches":
-            yield from names
-        options = [*query, *layout, *["--count"] * (output_mode == "count"), "--"]
-        while some := list(islice(names, FILES_PER_RUN)):
-            yield from chain.from_iterable(ripgrep.run(cwd, [*options, *map(_operand, some)], "\n"))
+    def output(search: Search) -> Iterator[str]:
+        wanted = Pattern(pattern, ignore_case, multiline, search.check)
+        for name, lines in texts(search, wanted):
+            hits = wanted.matches(lines)
+            if output_mode == "content":
+                around = before or context or 0, after or context or 0
+                yield from _excerpts(name, lines, hits, *around, line_numbers)
+            elif output_mode == "count":
+                if count := sum(1 for _ in hits):
+                    yield f"{name}:{count}"
+            elif next(hits, None) is not None:
+                yield name
 
-    return await Ripgrep.search(lambda ripgrep: _page(lines(ripgrep), offset or 0, head_limit or MAX_MATCHES))
+    too_large: list[str] = []
+    page = await Search(cwd).run(lambda search: _page(output(search), offset or 0, head_limit or MAX_MATCHES))
+    return page + (f"\n[Too large to search here, so use Bash: {too_large[:10]}]" if too_large else "")
 
 
-def _matching_files(
-    ripgrep: Ripgrep, folder: Path, prefix: str, query: list[str], glob: str | None, type: str | None
-) -> list[str]:
-    options = [*query, "--files-with-matches", "--null"]
-    if type:
-        options.append(f"--type={type}")
-    wanted = (glob or "**").removeprefix("!").removeprefix("./")
-    negated = bool(glob and glob.startswith("!"))
+def _chooser(glob: str | None, type: str | None, prefix: str) -> Callable[[str], bool]:
+    endings = tuple(f".{each}" for each in _TYPES.get(type, type).split(",")) if type else ""
+    if not glob:
+        return lambda name: name.endswith(endings)
+    wanted = glob.removeprefix("!").removeprefix("./")
     matches = _matcher(wanted if "/" in wanted else f"**/{wanted}")
-    if not type and not negated:
-        options += _name_filter(wanted)
-    names: Iterable[str] = chain.from_iterable(ripgrep.walk(folder, options, "\0"))
-    if glob:
-        names = (name for name in names if bool(matches(name) or matches(prefix + name)) != negated)
-    return sorted(names)
+    negated = glob.startswith("!")
+    return lambda name: name.endswith(endings) and bool(matches(name) or matches(prefix + name)) != negated
+
+
+def _excerpts(
+    name: str, lines: list[str], hits: Iterator[int], before: int, after: int, numbered: bool
+) -> Iterator[str]:
+    """As grep prints them: `:` marks a match, `-` a line beside one, and `--` a gap."""
+
+    def shown(index: int, mark: str) -> str:
+        line = lines[index]
+        text = line if len(line) <= MAX_COLUMNS else line[:MAX_COLUMNS] + " [cut]"
+        return f"{name}{mark}{index + 1}{mark}{text}" if numbered else f"{name}{mark}{text}"
+
+    done = trail_end = 0
+    for hit in hits:
+        trail = range(done, min(trail_end, hit))
+        lead = range(max(trail.stop, done, hit - before), hit)
+        yield from (shown(index, "-") for index in trail)
+        if done and (before or after) and lead.start > trail.stop:
+            yield "--"
+        yield from (shown(index, "-") for index in lead)
+        yield shown(hit, ":")
+        done, trail_end = hit + 1, hit + 1 + after
+    yield from (shown(index, "-") for index in range(done, min(trail_end, len(lines))))
 
 
 def _page(lines: Iterator[str], skip: int, count: int) -> str:
@@ -146,7 +185,7 @@ def _page(lines: Iterator[str], skip: int, count: int) -> str:
         if len(shown) == count or size > MAX_RESULT:
             shown.append(f"[There is more. Narrow the search, or go on with offset={number}.]")
             break
-        shown.append(line.removesuffix("\r"))
+        shown.append(line)
     return "\n".join(shown) or "No matches. A search of a folder skips ignored, binary and secrets files."
 
 
@@ -162,32 +201,11 @@ def _matcher(pattern: str) -> Callable[[str], object]:
         raise ToolError(f"The glob pattern cannot be used: {error}.") from None
 
 
-def _name_filter(pattern: str) -> list[str]:
-    """Lets ripgrep skip most files. Its `--glob` would not do: that overrides .gitignore."""
-    names = [each.rpartition("/")[2] for each in alternatives(pattern)]
-    if not all(re.fullmatch(r"\*?[\w.-]+\*?", name, re.ASCII) for name in names):
-        return []
-    return [*(f"--type-add=wanted:{name}" for name in names), "--type=wanted"]
-
-
-def _with_ancestors(folders: set[str]) -> set[str]:
-    known: set[str] = set()
-    for folder in folders:
-        while folder and folder not in known:
-            known.add(folder)
-            folder = folder.rpartition("/")[0]
-    return known
-
-
 def _prefix(folder: Path, cwd: Path) -> str:
     """What goes before a name in `folder` to make the shortest path that the tools take."""
     if folder == cwd:
         return ""
     return (folder.relative_to(cwd) if folder.is_relative_to(cwd) else folder).as_posix().rstrip("/") + "/"
-
-
-def _operand(name: str) -> str:
-    return "./-" if name == "-" else name  # Which would mean standard input.
 
 
 def _hidden(ctx: RunContext[Any], tool_name: str) -> Callable[[str], bool] | None:
