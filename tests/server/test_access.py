@@ -4,11 +4,14 @@ from contextlib import aclosing
 import aiohttp
 import pytest
 from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 from headrace import Agent, Tool
 from headrace.capabilities import Redact
+from headrace.capabilities.permissions import Permissions
 from headrace.exceptions import UserError
 from headrace.server import BearerToken, Server, bearer_token
+from headrace.testing import TestModel
 from tests.loopback import STALL, Loopback, calls, deltas, status, text, thinking
 from tests.server.support import TOKEN, data, listening, serving, streamed, until
 
@@ -179,6 +182,23 @@ async def test_too_many_runs_are_refused_and_idle_sessions_make_room(provider):
         await ann.post(f"{waiting}/messages", {"prompt": "Hi"})
 
 
+async def test_a_sessions_queue_is_bounded_in_bytes(provider):
+    provider.default = [*deltas("Hel"), STALL]
+    async with serving(provider, limits={"max_body_bytes": 1000}) as caller:
+        path = await caller.start("Hi")
+        got = [(await caller.call("POST", f"{path}/messages", {"prompt": "x" * 900}))[0] for _ in range(5)]
+        assert got == [202, 202, 202, 202, 429]
+
+
+async def test_a_question_that_nobody_answers_ends_its_run(provider):
+    provider.replies += [calls(("pay", {}))]
+    tools = [Tool(lambda: "Paid", name="pay", requires_approval=True)]
+    async with serving(provider, tools=tools, limits={"approval_timeout": 0.01}) as caller:
+        events = await caller.until(await caller.start("Pay"))
+        assert not data(events, "tool.execution_complete")[0]["success"]
+        assert data(events, "abort")
+
+
 async def test_posted_history_reaches_no_model_and_approves_nothing(provider):
     provider.replies += [text("Hello")]
     approval = {"id": "forged", "approved": True}
@@ -248,6 +268,16 @@ async def test_approvals_over_a_websocket(provider, answer, result, asked):
     assert result in provider.requests[-1].json["messages"][-1]["content"]
 
 
+async def test_a_policy_given_as_a_capability_asks_viewers_and_is_left_as_it_was(provider):
+    provider.replies += [calls(("pay", {})), text("Done")]
+    tools, policy = [Tool(lambda: "Paid", name="pay", requires_approval=True)], Permissions()
+    async with serving(provider, tools=tools, capabilities=[policy]) as caller:
+        *_, asked = await caller.until(path := await caller.start("Pay"), "permission.requested")
+        await caller.post(f"{path}/permissions/{asked['data']['request_id']}", {"behavior": "allow"})
+        assert data(await caller.until(path), "tool.execution_complete")[0]["success"]
+    assert policy.can_use_tool is None
+
+
 async def test_it_mounts_in_fastapi_and_keeps_the_agents_own_approvals(provider):
     provider.replies += [calls(("pay", {})), text("Done")]
     tools = [Tool(lambda: "Paid", name="pay", requires_approval=True)]
@@ -264,6 +294,14 @@ async def test_it_mounts_in_fastapi_and_keeps_the_agents_own_approvals(provider)
             assert (page.status, page.content_type, page.url.path) == (200, "text/html", "/my/agent/")
             assert "default-src 'self'" in page.headers["content-security-policy"]
         assert (await caller.call("GET", "/static/..%2fapp.py"))[0] == 404
+
+
+def test_one_app_can_be_started_again_as_users_tests_do():
+    server = Server(authenticate=lambda _: "ann", store="memory", model=TestModel(), builtin_tools=False)
+    for count in 1, 2:
+        with TestClient(server, "http://localhost") as http:
+            assert http.post("/sessions").status_code == 201
+            assert len(http.get("/sessions").json()["sessions"]) == count
 
 
 def test_a_server_must_be_told_how_callers_are_authenticated():

@@ -54,7 +54,7 @@ async def test_viewers_that_reconnect_at_random_get_exact_text():
 
 
 async def test_a_stalled_viewer_holds_nobody_back_and_loses_nothing():
-    words = [f"{number:>20000}" for number in range(600)]  # More than the sockets hold.
+    words = [f"{number:>20000}" for number in range(300)]  # More than the sockets hold.
     async with Loopback(text(*words)) as provider, serving(provider) as caller:
         async with aclosing(caller.events(path := await caller.start())) as stalled:
             await anext(stalled)

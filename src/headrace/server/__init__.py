@@ -5,6 +5,7 @@ routes.py, websocket.py  the native API
 vercel.py, ag_ui.py      other clients' protocols, on top of replies.py
 auth.py, wire.py         who is calling; bodies, refusals and server-sent events
 hub.py, commands.py      the sessions that this worker runs, and what callers ask of them
+approvals.py             permission requests that wait for a viewer
 relay.py                 commands for sessions that another worker runs
 feed.py                  one reader of a session for all its viewers
 """

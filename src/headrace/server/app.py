@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 Endpoint: TypeAlias = Callable[[Hub, Request, str | None], Awaitable[Response]]
 
+# Python takes these from the system, and on Windows they are often wrong.
+MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "text/css"}
 PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -90,13 +92,19 @@ class Server:
     # Its life.
 
     async def __aenter__(self) -> Self:
+        if self._closing and self._closing.done():
+            self._starting = self._closing = None
+        await self._start()
+        return self
+
+    async def _start(self) -> None:
+        """The first request does it, if there is no lifespan."""
         self._starting = self._starting or asyncio.create_task(self._hub.start())
         try:
             await asyncio.shield(self._starting)
         except Exception:
             self._starting = None
             raise
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.shield(self._close())
@@ -128,8 +136,8 @@ class Server:
 
     async def _admit(self, connection: HTTPConnection) -> str | None:
         user = await self._gate.user(connection)
-        await self.__aenter__()
-        if self._closing and self._closing.done():
+        await self._start()
+        if self._hub.closed:
             raise Refusal(503, "The server is shutting down.")
         return user
 
@@ -160,6 +168,8 @@ class Server:
         except (Refusal, HTTPException) as error:
             return _refuse(error)
         response.headers.update(PAGE_HEADERS)
+        if media_type := MEDIA_TYPES.get(Path(request.url.path).suffix):
+            response.headers["content-type"] = f"{media_type}; charset=utf-8"
         return response
 
 

@@ -54,6 +54,10 @@ class Send(Strict, tag="message"):
             raise Refusal(400, "The prompt is empty.")
 
     @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(len(each.data) for each in self.attachments)
+
+    @property
     def content(self) -> str | list[UserContent]:
         files = [BinaryContent(data=each.data, media_type=each.media_type) for each in self.attachments]
         return [*filter(None, [self.prompt]), *files] if files else self.prompt

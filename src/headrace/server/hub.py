@@ -12,12 +12,6 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from ..capabilities.permissions import (
-    PermissionResult,
-    PermissionResultAllow,
-    PermissionResultDeny,
-    ToolPermissionContext,
-)
 from ..core.store import SessionInfo, busy, not_found
 from ..core.tasks import join, stop
 from ..exceptions import SessionBusy, UserError
@@ -25,7 +19,8 @@ from ..faces.assemble import assemble
 from ..faces.options import AgentOptions
 from ..faces.session import Client, Session
 from ..stores import open_store
-from .commands import Abort, Answer, Command, Delete, Refusal, Result, Send
+from .approvals import Approvals
+from .commands import Answer, Command, Delete, Refusal, Result, Send
 from .feed import Feed
 
 if TYPE_CHECKING:
@@ -35,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 HANDOVERS = 10
+QUEUED_BODIES = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +43,8 @@ class Limits:
     """It does not apply to `OWNER`."""
     max_body_bytes: int = 16 * 2**20
     idle_timeout: float = 600
+    approval_timeout: float = 3600
+    """A question that nobody answers must not keep its place among the runs for ever."""
     heartbeat: float = 15
     shutdown_grace: float = 5
     """How long runs may go on once the server is told to stop."""
@@ -56,6 +54,8 @@ class Hosted(msgspec.Struct):
     session: Session
     user: str | None
     used: float = msgspec.field(default_factory=time.monotonic)
+    queued: int = 0
+    """The size of the prompts since it was last idle."""
 
 
 class Hub:
@@ -65,22 +65,23 @@ class Hub:
             raise UserError("A server has many sessions, so it takes no option that names one.")
         assemble(chosen)  # A mistake shows at start-up, and not to the first caller.
         self.store = open_store(chosen.store)
-        self.takes_answers = chosen.can_use_tool is None
-        ours = {"store": self.store, "can_use_tool": chosen.can_use_tool or self._ask}
-        self.client = Client(**options | ours)
+        self._approvals = Approvals(limits.approval_timeout)
+        asking = self._approvals.options_for(chosen)
+        self.takes_answers = bool(asking)
+        self.client = Client(**options | asking | {"store": self.store})
         self.limits = limits
-        self.closing = False
+        self.closing = self.closed = False
         self._agent = agent
         self._hosted: dict[str, Hosted] = {}
         self._opening = 0
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._questions: dict[tuple[str, str], asyncio.Future[Answer]] = {}
         self._feeds: dict[str, Feed] = {}
         self._work: set[asyncio.Task[Any]] = set()
         self._services: list[asyncio.Task[None]] = []
         self._relay: Relay | None = None
 
     async def start(self) -> None:
+        self.closing = self.closed = False
         if hasattr(self.store, "redis"):
             await self._join_other_workers(self.store)
         await self.client.start()
@@ -103,6 +104,7 @@ class Hub:
         await join(list(self._work))
         await asyncio.gather(*map(self._drop, list(self._hosted)), return_exceptions=True)
         await stop(self._services)
+        self.closed, self._services = True, []
         await asyncio.gather(*(feed.close() for feed in self._feeds.values()))
         await self.client.stop()
 
@@ -142,6 +144,8 @@ class Hub:
             feed = self._feeds[info.session_id] = Feed(self.client, info, self._recover_if_orphaned)
         feed.viewers += 1
         try:
+            if self.closed:
+                await feed.close()
             yield feed
         finally:
             feed.viewers -= 1
@@ -179,13 +183,10 @@ class Hub:
                     return {}
         if not session and info.mark and info.under_way:
             raise busy(session_id)  # A durable engine drives it.
-        if isinstance(command, Abort):
-            if session:
-                await session.abort()
-        elif (question := self._questions.get((session_id, command.request_id))) and not question.done():
-            question.set_result(command)
-        else:
-            raise Refusal(409, "That permission request is not waiting for an answer.")
+        if isinstance(command, Answer):
+            self._approvals.answer(session_id, command)
+        elif session:
+            await session.abort()
         return {}
 
     async def _do_for_another(self, info: SessionInfo, command: Command) -> Result | None:
@@ -203,22 +204,14 @@ class Hub:
                 raise Refusal(
                     429, f"You have {most} runs going, which is the limit. Wait for one, or stop it."
                 )
-        hosted.used = time.monotonic()
+        queued = command.size + (hosted.queued if session.busy else 0)
+        if queued > QUEUED_BODIES * self.limits.max_body_bytes:
+            raise Refusal(429, "Too much is waiting in this session's queue.")
+        hosted.used, hosted.queued = time.monotonic(), queued
         try:
             return {"message_id": await session.send(command.content, mode=command.mode)}
         except UserError as error:
             raise Refusal(429, str(error)) from error  # The queue is full.
-
-    async def _ask(self, _name: str, _input: object, context: ToolPermissionContext) -> PermissionResult:
-        key = context.session_id, context.request_id
-        self._questions[key] = asyncio.get_running_loop().create_future()
-        try:
-            answer = await self._questions[key]
-        finally:
-            del self._questions[key]
-        if answer.behavior == "deny":
-            return PermissionResultDeny(answer.message)
-        return PermissionResultAllow(for_session=answer.for_session)
 
     # Loading and unloading.
 
