@@ -12,6 +12,7 @@ from contextlib import suppress
 import click
 
 from ..exceptions import UserError, needs_extra
+from ..faces.assemble import assemble
 from ..faces.options import AgentOptions
 from .common import agent_options, keywords
 
@@ -36,6 +37,8 @@ def serve(
         import uvicorn
     from ..server import BearerToken, Limits, Server
 
+    run_config = assemble(options)
+    run_config.resolve_model(run_config.model)  # A wrong name shows now, and not at the first prompt.
     # Commands that the model runs must not inherit it, or they could approve themselves.
     given = os.environ.pop("HEADRACE_TOKEN", None)
     token = given or secrets.token_urlsafe(24)

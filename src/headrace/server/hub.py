@@ -82,6 +82,7 @@ class Hub:
 
     async def start(self) -> None:
         self.closing = self.closed = False
+        await self.client.list_sessions(limit=1)  # A store that does not work shows at start-up.
         if hasattr(self.store, "redis"):
             await self._join_other_workers(self.store)
         await self.client.start()
