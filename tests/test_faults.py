@@ -1,4 +1,4 @@
-"""Every face, in every dialect, under seeded faults. `FAULT_CASES=10000 pytest tests/test_faults.py` runs more."""
+"""Every face, in every dialect, under seeded faults. Set FAULT_CASES to run more of them."""
 
 import asyncio
 import json

@@ -252,9 +252,10 @@ async def test_json_text_is_accepted_and_prose_is_not(mode):
         await Agent(Script("It is Cork."), output_type=City, output_mode=mode).run("go")
 
 
-async def test_an_answer_cut_by_the_token_limit_says_so():
+async def test_an_answer_cut_by_the_token_limit_says_so(caplog):
     async with loopback.Loopback(default=loopback.text('{"name": "Co', reason="length")) as server:
         assert (await Agent(server.model()).run("go")).truncated
+        assert "token limit" in caplog.text
         with pytest.raises(OutputTruncated):
             await Agent(server.model(), output_type=City).run("go")
 

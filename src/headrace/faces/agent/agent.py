@@ -127,6 +127,7 @@ class Agent(Generic[DepsT, OutputT]):
         async with run:
             await result.wait_for_answer()
             yield result
+        result._warn_if_truncated()
 
     @asynccontextmanager
     async def iter(
@@ -143,9 +144,8 @@ class Agent(Generic[DepsT, OutputT]):
         """This agent on a voice model. Open it with `async with ....session() as session`."""
         from ...realtime import Realtime
 
-        return Realtime(
-            self.config_for(cast(RunOptions, options)), model, options.get("message_history") or ()
-        )
+        config = self.config_for(cast(RunOptions, options))
+        return Realtime(config, model, options.get("message_history") or (), options.get("usage"))
 
     def _new_run(
         self, prompt: Prompt, options: RunOptions, log: Log[Any] | None = None, streaming: Streaming = "off"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Generic, Self
 
 from typing_extensions import TypeVar
@@ -59,11 +60,16 @@ class RunView:
         """Whether the token limit cut the answer short."""
         return self.response.finish_reason == "length"
 
+    def _warn_if_truncated(self) -> None:
+        if self.truncated:
+            logging.getLogger("headrace").warning("The token limit cut the answer short. Raise `max_tokens`.")
+
 
 class AgentRunResult(RunView, Generic[OutputT]):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.output: OutputT = run.output
+        self._warn_if_truncated()
 
     def __repr__(self) -> str:
         return f"AgentRunResult(output={self.output!r}{', truncated=True' if self.truncated else ''})"

@@ -162,7 +162,7 @@ class AgentStream(RunView, Generic[OutputT]):
                 except ModelRetry:
                     continue
                 yield latest
-        if self._reader.ended and not (type(latest) is str and latest == self._run.output):
+        if self._reader.ended and latest != self._run.output:
             yield self._run.output
 
     def _new_snapshots(self) -> Any:

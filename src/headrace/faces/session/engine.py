@@ -166,9 +166,8 @@ class Engine:
     def tool_names(self) -> list[str]:
         capabilities = self.conversation.capabilities
         tools = self.config.all_tools(capabilities).values()
-        return [
-            tool.name for tool in tools if all(each.offers(tool) for each in using(capabilities, "offers"))
-        ]
+        guards = using(capabilities, "offers")
+        return [tool.name for tool in tools if all(guard.offers(tool) for guard in guards)]
 
     def mask(self, text: str) -> str:
         for capability in using(self.conversation.capabilities, "mask"):
