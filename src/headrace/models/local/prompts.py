@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from itertools import zip_longest
+from itertools import groupby
 from typing import Any, TypeAlias
 
 from ...core.model import ToolDefinition
@@ -107,10 +107,10 @@ def arguments_prompt(tool: ToolDefinition, chat: list[Turn]) -> Question:
     schema = argument_schema(tool)
     described = {"name": tool.name, "description": gist(tool.description), "parameters": schema["properties"]}
     described |= {"$defs": schema["$defs"]} if "$defs" in schema else {}
-    plain = without_tools(chat, on_failure="Call it again with better arguments for")
+    plain = without_tools(chat, on_failure="Try again with better arguments")
     recent = [item for item in plain if item["role"] != "system"][-3:]
-    task = turn("system", CALLING.format(tools=as_json([described])))
-    return [task, *recent], f'{CALL_START}{tool.name}", "arguments":'
+    task = CALLING.format(tools=as_json([described])) + "\n\nCopy names exactly as the user wrote them."
+    return [turn("system", task), *recent], f'{CALL_START}{tool.name}", "arguments":'
 
 
 def argument_schema(tool: ToolDefinition) -> dict[str, Any]:
@@ -121,27 +121,25 @@ def argument_schema(tool: ToolDefinition) -> dict[str, Any]:
     return schema | {"type": "object", "properties": kept, "additionalProperties": False}
 
 
-def without_tools(chat: list[Turn], on_failure: str = "Tell me what went wrong with") -> list[Turn]:
-    """The chat with each call and its result told in the user's words."""
+def without_tools(chat: list[Turn], on_failure: str = "Explain briefly why this failed") -> list[Turn]:
+    """The chat with no calls in it. Their results go in front of the message that led to them."""
     plain: list[Turn] = []
-    question, calls = "", {}
-    for item, following in zip_longest(chat, chat[1:]):
-        if "tool_calls" in item:
-            calls = {call["id"]: call["function"]["arguments"] for call in item["tool_calls"]}
-        elif item["role"] == "tool":
-            arguments = gist(as_json(calls.get(item["tool_call_id"], {})), 200)
-            worked = item["outcome"] == "success"
-            call = f"The tool {item['name']} was called with {arguments}"
-            text = f"{call} and returned:\n" if worked else f"{call} and failed:\n"
-            text += item["content"] or "(nothing)"
-            if not following or following["role"] != "tool":
-                ask = "Use this result to reply briefly to" if worked else on_failure
-                text += f"\n\n{ask} my message: {gist(question)}"
-            plain.append(turn("user", text))
-        else:
-            question = item["content"] if item["role"] == "user" else question
-            plain.append(item)
+    arguments = {call["id"]: call["function"]["arguments"] for t in chat for call in t.get("tool_calls", ())}
+    for is_tool_use, turns in groupby(chat, lambda item: "tool_calls" in item or item["role"] == "tool"):
+        if not is_tool_use:
+            plain += turns
+        elif results := [item for item in turns if item["role"] == "tool"]:
+            message = plain.pop()["content"] if plain and plain[-1]["role"] == "user" else ""
+            shown = [_shown(result, arguments.get(result["tool_call_id"], {})) for result in results]
+            worked = results[-1]["outcome"] == "success"
+            ask = "Using the output above, answer briefly" if worked else on_failure
+            plain.append(turn("user", "\n\n".join([*shown, f"{ask}: {message}"])))
     return merged(plain)
+
+
+def _shown(result: Turn, arguments: dict[str, Any]) -> str:
+    kind = "Output" if result["outcome"] == "success" else "Error"
+    return f"{kind} of {result['name']}({gist(as_json(arguments), 200)}):\n```\n{result['content']}\n```"
 
 
 def json_prompt(chat: list[Turn], schema: dict[str, Any]) -> list[Turn]:
