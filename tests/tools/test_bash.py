@@ -63,7 +63,13 @@ async def test_endless_output_is_stopped(tmp_path, monkeypatch):
 
 
 async def test_keys_stay_out_of_the_environment(tmp_path, monkeypatch):
-    for name in ("OPENAI_API_KEY", "other_api_key", "ANTHROPIC_AUTH_TOKEN", "HEADRACE_TOKEN"):
+    for name in (
+        "OPENAI_API_KEY",
+        "other_api_key",
+        "ANTHROPIC_AUTH_TOKEN",
+        "SNOWFLAKE_TOKEN",
+        "HEADRACE_TOKEN",
+    ):
         monkeypatch.setenv(name, "dummy-secret")
     monkeypatch.setenv("PLAIN", "kept")
     command = "env | grep -c dummy-secret; echo $PLAIN $MY_API_KEY"

@@ -161,6 +161,10 @@ def using(capabilities: Iterable[AnyCapability], method: str) -> list[AnyCapabil
     return [capability for capability in capabilities if capability.overrides(method)]
 
 
+def tool_guards(capabilities: Iterable[AnyCapability]) -> list[AnyCapability]:
+    return [each for each in capabilities if each.overrides("wrap_tool_call") or each.overrides("offers")]
+
+
 def wrapped(
     methods: Sequence[Callable[..., Awaitable[Any]]],
     ctx: RunContext[Any],

@@ -21,7 +21,7 @@ from ..messages import (
     StepPause,
     UserPromptPart,
 )
-from .capability import AnyCapability, using
+from .capability import AnyCapability, tool_guards, using
 from .chain import Chain, StageBody
 from .config import RunConfig
 from .context import RunContext
@@ -277,7 +277,7 @@ class Run:
             _run=self,
         )
         self.capabilities = capabilities = [await each.for_run(ctx) for each in conversation.capabilities]
-        self.tool_guards = [c for c in capabilities if c.overrides("wrap_tool_call") or c.overrides("offers")]
+        self.tool_guards = tool_guards(capabilities)
         if parent := self.parent:
             self.tool_guards += parent.tool_guards
             own = {type(each) for each in capabilities}

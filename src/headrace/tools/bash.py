@@ -11,6 +11,7 @@ from ..core.conversation import Conversation
 from ..core.tasks import Signal, join
 from ..exceptions import ToolError
 from ..messages import TaskChanged, ToolOutputEvent
+from ..models.providers import PROVIDERS
 from .builtin import BuiltinTool
 from .process import Command
 
@@ -29,6 +30,7 @@ _SECRET_NAMES = {
     "HF_TOKEN",
     "HUGGING_FACE_HUB_TOKEN",
     "AWS_BEARER_TOKEN_BEDROCK",
+    *(name for provider in PROVIDERS.values() for name in provider.key_variables),
 }
 
 

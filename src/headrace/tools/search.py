@@ -39,7 +39,7 @@ _TYPES = {
 
 
 async def glob(ctx: RunContext[Any], pattern: str, path: str | None = None) -> str:
-    """List files by name. "*" gives the top level, "**/*.py" Python files at any depth.
+    """List files by name. "*" gives the top level, "**/*" every file, "**/*.py" Python files.
 
     Args:
         path: The folder to look in. By default, the project.

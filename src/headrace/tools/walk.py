@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ..messages.record import well_formed
 from .paths import find_program
 
 TIMEOUT = 60.0
+MAX_MEMORY = 2 << 30
 
 _RIPGREP_OPTIONS = "--no-config --no-ignore-dot --no-messages --hidden --glob=!.git --path-separator=/ --null"
 
@@ -76,12 +78,22 @@ class Search:
             command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
         ) as process:
             self._process = process
+            _limit_memory(process.pid)
             if self._stopped:
                 process.kill()
             names, errors = process.communicate()
         self.check()
         problem = errors.decode(errors="replace") if process.returncode > 0 else "it was killed"
         return os.fsdecode(names).split("\0")[:-1], problem if process.returncode else ""
+
+
+def _limit_memory(pid: int) -> None:
+    """A .gitignore that links to /dev/zero would be read until the machine had none left."""
+    if sys.platform == "linux":
+        import resource
+
+        with suppress(ProcessLookupError, PermissionError, ValueError):
+            resource.prlimit(pid, resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
 
 
 @cache

@@ -18,6 +18,7 @@ from temporalio.worker import WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from ...capabilities import MCP, ProjectInstructions, Skills
+from ...core.capability import tool_guards
 from ...core.conversation import Conversation
 from ...core.run import Run
 from ...core.tasks import stop
@@ -153,7 +154,7 @@ class _Served:
         run = Run(config, [], conversation=Conversation(job.conversation_id, config.cwd))
         run.capabilities = capabilities = list(config.capabilities)
         run.tools = config.all_tools(capabilities)
-        run.tool_guards = [c for c in capabilities if c.overrides("wrap_tool_call") or c.overrides("offers")]
+        run.tool_guards = tool_guards(capabilities)
         return _Host(run)
 
     async def close_idle(self, seconds: float) -> None:
