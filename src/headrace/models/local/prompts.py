@@ -15,6 +15,9 @@ Question: TypeAlias = tuple[list[Turn], str]
 
 # A tool's own summary serves as the example of its use. These show where the border lies.
 EXAMPLES = [
+    ("What is the traffic like in Leeds?", "tool"),
+    ("Who was Napoleon?", "knowledge"),
+    ("Which author does CHANGES.md name?", "tool"),
     ("Why is the sky blue?", "knowledge"),
     ("Open notes.txt", "tool"),
     ("Good morning", "knowledge"),
