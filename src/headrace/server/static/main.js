@@ -40,6 +40,7 @@ async function send(prompt, mode) {
   const sentTo = transcript;
   const { message_id } = await post("messages", { prompt, mode });
   sentTo.expect(message_id, prompt, mode);
+  sessions.refresh();
   chat.toLatest();
   paint();
 }

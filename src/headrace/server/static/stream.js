@@ -34,7 +34,6 @@ export async function follow(path, signal, onEvent, onState) {
     try {
       const headers = { "last-event-id": cursor };
       const { body } = await request(`${path}/events`, { headers, signal: either });
-      failures = 0;
       onState("live");
       for await (const line of lines(body, drop)) {
         if (signal.aborted) return;
@@ -42,7 +41,12 @@ export async function follow(path, signal, onEvent, onState) {
         const json = line.slice("data: ".length);
         const event = parse(json);
         cursor = event.cursor;
-        onEvent(event, json);
+        failures = 0;
+        try {
+          onEvent(event, json);
+        } catch (error) {
+          reportError(error); // It is no fault of the connection.
+        }
       }
     } catch (error) {
       if ([400, 403, 404].includes(error.status)) throw error;

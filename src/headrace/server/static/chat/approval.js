@@ -19,7 +19,9 @@ export function approvalCard(request, answer) {
     return h(name, { onclick }, label);
   };
   const deny = choice("button", "Deny", () => ({ behavior: "deny", message: reason.value }));
-  reason.onkeydown = (event) => event.key === "Enter" && !event.isComposing && deny.click();
+  reason.onkeydown = ({ key, isComposing }) => {
+    if (key === "Enter" && !isComposing) deny.click();
+  };
   const scope = request.session_scope;
   const choices = h(
     "fieldset",

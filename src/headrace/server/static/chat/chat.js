@@ -22,7 +22,8 @@ export class Chat {
     const scroller = this.#scroller;
     let top = 0;
     scroller.onscroll = () => {
-      if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 24) this.#follow(true);
+      const below = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
+      if (below < (scroller.scrollTop > top ? 40 : 2)) this.#follow(true);
       else if (scroller.scrollTop < top) this.#follow(false);
       top = scroller.scrollTop;
     };
@@ -74,6 +75,7 @@ export class Chat {
 
   #paintApprovals() {
     const { approvals } = this.#transcript;
+    setText($("#latest span"), approvals.size ? "Approval needed" : "Latest");
     for (const [id, card] of this.#cards) {
       if (approvals.has(id)) continue;
       if (card.contains(document.activeElement)) this.#scroller.focus();

@@ -6,7 +6,7 @@ import DOMPurify from "../vendor/purify.es.mjs";
 
 const LINK = /^(https?:\/\/|mailto:)/i;
 const SMALL_BLOCK = 8000;
-const GROUP = 16_000;
+const GROUP = 8000;
 
 const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
 const { escapeHtml } = parser.utils;
@@ -69,7 +69,7 @@ export class Markdown {
   #chunks;
   #taken;
   #finished;
-  /** Finished blocks sit in groups, so that the browser need not visit each of them for every layout. */
+  /** Finished blocks sit in groups, which the browser skips while they are out of sight. */
   #group;
   #grouped;
   /** The source and the element of the blocks that may yet change. */
@@ -106,11 +106,29 @@ export class Markdown {
     this.#chunks = chunks;
     this.#taken = 0;
     this.#source = "";
-    this.#grouped = Infinity;
     this.#finished = this.#hasReferences = false;
     this.#open = h("div.open");
     this.#rest = new Text();
     this.element.replaceChildren(this.#open);
+    this.#beginGroup();
+  }
+
+  #finish(tokens) {
+    let start = 0;
+    tokens.forEach(({ level, nesting, content }, index) => {
+      this.#grouped += content.length;
+      const full = this.#grouped > GROUP && level === 0 && nesting <= 0;
+      if (!full && index < tokens.length - 1) return;
+      this.#group.append(render(tokens.slice(start, (start = index + 1))));
+      if (!full) return;
+      this.#group.classList.add("full");
+      this.#beginGroup();
+    });
+  }
+
+  #beginGroup() {
+    this.#open.before((this.#group = h("div.group")));
+    this.#grouped = 0;
   }
 
   #render(done) {
@@ -123,16 +141,8 @@ export class Markdown {
     // Whether a line begins a block is certain once it and the next, a table's rule perhaps, are whole.
     const certain = ({ level, map }) => level === 0 && map && map[0] + 2 < lines.length;
     const cut = done ? tokens.length : Math.max(0, tokens.findLastIndex(certain));
-    if (cut) {
-      const before = this.#source.length;
-      this.#source = done ? "" : lines.slice(tokens[cut].map[0]).join("") + rest;
-      if (this.#grouped > GROUP) {
-        this.#open.before((this.#group = h("div")));
-        this.#grouped = 0;
-      }
-      this.#group.append(render(tokens.slice(0, cut)));
-      this.#grouped += before - this.#source.length;
-    }
+    this.#finish(tokens.slice(0, cut));
+    if (cut || done) this.#source = done ? "" : lines.slice(tokens[cut].map[0]).join("") + rest;
     this.#rest.data = rest;
     if (done) this.#open.replaceChildren();
     else this.#open.replaceChildren(render(tokens.slice(cut)), h("div.rest", this.#rest));

@@ -88,7 +88,8 @@ export class Transcript {
         break;
       case "assistant.message_delta":
         this.#stopThinking(owner, time);
-        this.#text(owner, "message", data.message_id, time).chunks.push(data.delta_content);
+        owner.message = this.#text(owner, "message", data.message_id, time);
+        owner.message.chunks.push(data.delta_content);
         break;
       case "assistant.tool_call_delta":
         this.#stopThinking(owner, time);
@@ -171,6 +172,8 @@ export class Transcript {
       }
 
       case "assistant.turn_end":
+        // A crash lost this message before any of it was stored, so no other viewer has it.
+        if (!owner.message?.done) this.#remove(owner.message);
         this.#stopThinking(owner, time);
         this.#dropCalls(owner, "writing");
         this.activity = "";

@@ -61,7 +61,9 @@ export class Inspector {
       $("#events").focus();
     };
     $("#detail-close").onclick = close;
-    $("#inspector").onkeydown = ({ key }) => key === "Escape" && this.#selected && close();
+    $("#inspector").onkeydown = ({ key }) => {
+      if (key === "Escape" && this.#selected) close();
+    };
 
     // On a narrow screen it takes the place of the chat, so it starts closed there.
     const restore = () =>
