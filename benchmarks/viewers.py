@@ -22,8 +22,6 @@ from .measures import check
 from .script import Script
 from .server import response
 
-RAMP = 2
-"""Seconds over which the runs begin."""
 ENDS = {"vercel": b"data: [DONE]", "native": b'"type":"session.idle"'}
 TEXT = re.compile(rb'"(?:delta|delta_content)":("(?:[^"\\]|\\.)*")')
 
@@ -131,7 +129,8 @@ async def run(
 
 
 async def play(port: int, protocol: str, size: int, rate: int, runs: int, viewers: int) -> float:
-    script, ramp = Script("text", size, rate), min(RAMP, (runs - 1) / 50)
+    script = Script("text", size, rate)
+    ramp = size / rate / 2 if runs > 1 else 0  # So all are live together for half a reply.
     played = await asyncio.gather(
         *(run(port, protocol, script, viewers, random.random() * ramp) for _ in range(runs))
     )

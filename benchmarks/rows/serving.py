@@ -17,14 +17,20 @@ def ours(*protocols: str, goal: float | None = None) -> list[Entry]:
     return [Entry(protocol, f"contenders.serving:{protocol}", goal=goal) for protocol in protocols]
 
 
-BOTH = [PEER, *ours("vercel", "native")]
+OURS = ours("vercel", "native")
 COMPARED = [PEER, *ours("vercel", "native", goal=5)]
 ROWS = [
     row("serve", "A delivered delta, the reply arriving at once", "cpu", COMPARED, size=20_000, rate=0),
     row("serve-50", "A delivered delta, with 50 live runs and a viewer each", "cpu", COMPARED, runs=50),
     row("serve-500", "A delivered delta, with 500 live runs and a viewer each", "cpu", COMPARED, runs=500),
-    row("serve-500-latency", "Added latency (p99), with 500 live runs", "latency", BOTH, runs=500),
-    row("serve-500-memory", "Memory for each of 500 live runs and its viewer", "memory", BOTH, runs=500),
+    row("serve-500-latency", "Added latency (p99), with 500 live runs", "latency", OURS, runs=500, size=1000),
+    row(
+        "serve-500-memory",
+        "Memory for each of 500 live runs and its viewer",
+        "memory",
+        [PEER, *OURS],
+        runs=500,
+    ),
     row("viewers", "A delivered delta, with 2,000 viewers of one run", "cpu", ours("native"), viewers=2000),
     row(
         "viewers-latency", "Added latency (p99), with 2,000 viewers", "latency", ours("native"), viewers=2000
