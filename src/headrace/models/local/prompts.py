@@ -135,7 +135,7 @@ def without_tools(chat: list[Turn], on_failure: str = "Explain briefly why this 
             message = plain.pop()["content"] if plain and plain[-1]["role"] == "user" else ""
             shown = [_shown(result, arguments.get(result["tool_call_id"], {})) for result in results]
             worked = results[-1]["outcome"] == "success"
-            ask = "Using the output above, answer briefly" if worked else on_failure
+            ask = "That is done. Using the output above, answer briefly" if worked else on_failure
             plain.append(turn("user", "\n\n".join([*shown, f"{ask}: {message}"])))
     return merged(plain)
 
