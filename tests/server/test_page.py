@@ -13,10 +13,10 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from headrace import AgentOptions, RunContext, SessionEventType
-from headrace.faces.session import payloads as p
 from headrace.faces.session.opening import claim_session
 from headrace.faces.session.recorder import Recorder
 from headrace.messages import ToolOutputEvent
+from headrace.messages import payloads as p
 from headrace.stores import MemoryStore
 from tests.loopback import STALL, Loopback, Pause, calls, deltas, finish, status, text, thinking
 from tests.server.support import TOKEN, listening, serve_process, serving

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..capabilities import PermissionResultAllow, PermissionResultDeny, ToolPermissionContext
 from ..core.tasks import Signal
-from ..faces.session.payloads import PermissionRequest
+from ..messages.payloads import PermissionRequest
 from .safe_text import json_line, spelled_out
 
 CHOICES = "Allow? [y]es, [a]lways in this session, [n]o, or say what to do instead: "

@@ -14,7 +14,7 @@ from ..exceptions import RunCancelled
 from ..faces.options import AgentOptions
 from ..faces.session import Client, SessionEvent, SessionEventType
 from ..faces.session.events import Phase
-from ..faces.session.payloads import DELTAS, STREAMED, AssistantUsageData
+from ..messages.payloads import DELTAS, STREAMED, AssistantUsageData
 from .common import INTERRUPTED, agent_options, keywords, on_interrupt, read_prompt, resume_options
 from .safe_text import json_line, one_line, printable
 

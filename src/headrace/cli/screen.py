@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ..core.tasks import stop
 from ..faces.session import SessionEvent
-from ..faces.session import payloads as p
+from ..messages import payloads as p
 from .approval import Approvals
 from .markdown import GrowingMarkdown, rendered
 from .safe_text import printable

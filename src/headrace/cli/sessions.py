@@ -11,7 +11,7 @@ import click
 from ..core.store import not_found
 from ..exceptions import UserError
 from ..faces.session import Client, SessionEvent
-from ..faces.session import payloads as p
+from ..messages import payloads as p
 from .common import store_option
 from .safe_text import one_line, printable, spelled_out
 from .transcript import call_summary

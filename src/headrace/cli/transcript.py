@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..faces.session import SessionEvent
-from ..faces.session import payloads as p
+from ..messages import payloads as p
 from .common import INTERRUPTED
 from .safe_text import json_line, one_line, printable
 

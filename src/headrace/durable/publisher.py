@@ -20,13 +20,13 @@ from ..core.run import Run
 from ..core.store import SessionInfo, Store
 from ..core.tasks import join
 from ..exceptions import SessionBusy, SessionNotFound, StoreError
-from ..faces.session import payloads as p
 from ..faces.session.events import SessionEvent, SessionEventType
 from ..faces.session.narrator import Narrator, announce, describe
 from ..faces.session.recorder import Recorder
 from ..faces.session.recovery import loose_ends
 from ..faces.session.stored import read_events
 from ..faces.view import Speaker, View
+from ..messages import payloads as p
 from ..messages.record import Record, well_formed
 from .jobs import Cue, Ended, Job, Live, Opened, Remembered
 

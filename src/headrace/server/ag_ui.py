@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ..faces.session import SessionEvent
-from ..faces.session import payloads as p
 from ..messages import Outcome
+from ..messages import payloads as p
 from . import replies
 from .commands import Answer, Send
 from .hub import Hub

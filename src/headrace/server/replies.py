@@ -17,9 +17,9 @@ import msgspec
 from ..core.store import SessionInfo
 from ..exceptions import SessionNotFound, StoreError, UserError
 from ..faces.session import SessionEvent
-from ..faces.session import payloads as p
 from ..faces.session.stored import read_events
 from ..messages import Outcome
+from ..messages import payloads as p
 from .commands import Abort, Answer, Attachment, Refusal, Send
 from .hub import Hub
 

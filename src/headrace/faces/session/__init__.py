@@ -1,7 +1,7 @@
 """The push face, and the stored conversation that `query()` shares with it.
 
 client.py, session.py    what users hold
-events.py, payloads.py   what they are given
+events.py                what they are given
 engine.py                the queue of prompts, and one run after another
 narrator.py              log events -> session events
 recorder.py, stored.py   cursors, and the stored form

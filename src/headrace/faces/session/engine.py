@@ -26,12 +26,12 @@ from ...core.store import SessionInfo, Store
 from ...core.tasks import join
 from ...core.usage import RunUsage
 from ...exceptions import SessionBusy, StoreError, UserError
+from ...messages import payloads as p
 from ...messages.parts import user_prompt_part
 from ...messages.record import well_formed
 from ..assemble import assemble
 from ..options import AgentOptions
 from ..view import Passage, Speaker, View
-from . import payloads as p
 from .events import SessionEvent
 from .narrator import Narrator, announce, describe
 from .opening import claim_session

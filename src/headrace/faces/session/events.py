@@ -12,8 +12,8 @@ from uuid import UUID
 
 import msgspec
 
+from ...messages import payloads
 from ...messages.record import Record
-from . import payloads
 
 Phase: TypeAlias = Literal[
     "setup", "user_turn", "assistant_turn", "streaming", "completion", "idle", "shutdown"

@@ -13,9 +13,9 @@ import msgspec
 from ... import messages as m
 from ...core.response_writer import text_of
 from ...exceptions import HeadraceError, ModelError
+from ...messages import payloads as p
 from ...messages.record import Record, to_plain, well_formed
 from ..view import PartCut, Speaker
-from . import payloads as p
 from .events import SessionEvent
 from .recorder import Recorder
 

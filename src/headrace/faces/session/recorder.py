@@ -24,7 +24,11 @@ CRASH_GAP = 1_000_000
 TAIL = 128
 
 # Ephemeral for `get_events()`, but recovery and viewers on other servers depend on them.
-_URGENT = (SessionEventType.ASSISTANT_IDLE, SessionEventType.SESSION_IDLE)
+_URGENT = (
+    SessionEventType.ASSISTANT_MESSAGE_START,
+    SessionEventType.ASSISTANT_IDLE,
+    SessionEventType.SESSION_IDLE,
+)
 
 
 class Recorder:

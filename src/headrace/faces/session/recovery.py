@@ -9,8 +9,8 @@ import msgspec
 
 from ...core.history import interrupted
 from ...messages import ToolCallPart
+from ...messages import payloads as p
 from ...messages.record import Record
-from . import payloads as p
 from .events import SessionEvent
 from .narrator import tool_completion
 

@@ -14,13 +14,13 @@ from msgspec.structs import astuple, replace
 from ...core.store import Entry, SessionInfo, Store
 from ...exceptions import StoreError
 from ...messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPart
-from ...messages.record import Record
-from .events import PAYLOAD_OF, SessionEvent, SessionEventType
-from .payloads import (
+from ...messages.payloads import (
     DELTAS,
     AssistantStreamingDeltaData,
     RawSessionEventData,
 )
+from ...messages.record import Record
+from .events import PAYLOAD_OF, SessionEvent, SessionEventType
 
 PAGE = 256
 

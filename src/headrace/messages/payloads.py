@@ -5,8 +5,10 @@ from __future__ import annotations
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from ...messages import FinishReason, Outcome, PermissionOutcome, RequestUsage, SkillInfo, ToolOutcome
-from ...messages.record import Record
+from .lifecycle import Outcome, PermissionOutcome, SkillInfo
+from .parts import FinishReason, ToolOutcome
+from .record import Record
+from .usage import RequestUsage
 
 
 class RawSessionEventData(Record, frozen=True):
