@@ -20,15 +20,19 @@ def resident() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
-async def load(
+async def load(contender: Callable[[], Any], probe: Probe, **parameters: Any) -> list[float]:
+    """On the event loop and with the settings of `headrace serve`, for the peer too."""
+    from headrace.server import run
+
+    return await asyncio.to_thread(run, _load(contender, probe, **parameters))
+
+
+async def _load(
     contender: Callable[[], Any], probe: Probe, *, figure: str, size: int, rate: int, runs: int, viewers: int
 ) -> list[float]:
     """One of: CPU for each delta that reached a viewer, p99 latency, or peak memory for each viewer."""
     import uvicorn
 
-    from headrace.cli.serve import tune_process
-
-    tune_process()  # What `headrace serve` does, and so for the peer too.
     pipe = asyncio.subprocess.PIPE
     other = await asyncio.create_subprocess_exec(
         sys.executable, "-m", "benchmarks.viewers", stdin=pipe, stdout=pipe

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import gc
 import os
 import secrets
 import socket
@@ -35,7 +33,7 @@ def serve(
     """Serve sessions over HTTP, with a chat page. Callers need HEADRACE_TOKEN, or the token in the link."""
     with needs_extra("server"):
         import uvicorn
-    from ..server import BearerToken, Limits, Server
+    from ..server import BearerToken, Limits, Server, run
 
     run_config = assemble(options)
     run_config.resolve_model(run_config.model)  # A wrong name shows now, and not at the first prompt.
@@ -60,17 +58,15 @@ def serve(
         timeout_graceful_shutdown=int(limits.shutdown_grace) + 3,
     )
 
-    async def run(listener: socket.socket) -> None:
+    async def main(listener: socket.socket) -> None:
         address = f"[{host}]" if ":" in host else host
         link = f"http://{address}:{listener.getsockname()[1]}/#token="
         async with app:
             click.echo(f"Headrace is serving at {link}{'<HEADRACE_TOKEN>' if given else token}")
             await uvicorn.Server(config).serve([listener])
 
-    tune_process()
-    runner = asyncio.Runner(loop_factory=config.get_loop_factory())
-    with _listen(host, port) as listener, suppress(KeyboardInterrupt), runner:
-        runner.run(run(listener))
+    with _listen(host, port) as listener, suppress(KeyboardInterrupt):
+        run(main(listener))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -83,16 +79,3 @@ def _listen(host: str, port: int) -> socket.socket:
     # Connections inherit it. Otherwise a small frame waits for the one before to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def tune_process() -> None:
-    """For thousands of open streams."""
-    # By default, the futures that streams wait on set off full collections, and each stalls every viewer.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    # The usual limit on open files, of 1024 or 256, is below what `--max-runs` needs.
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536) if hard < 0 else hard, hard))

@@ -59,67 +59,57 @@ class Feed:
         self._tail: dict[int, Batch] = {}
         """The latest batches, each by the cursor that it follows."""
         self._grown = Signal()
-        self._pump = asyncio.create_task(self._follow())
+        self._follower: asyncio.Task[None] | None = None
 
     async def read(self, after: int) -> Batch | None:
         """What follows the cursor, once there is anything, or None at the end."""
+        sessions, session_id = self._client.sessions, self._info.session_id
         while True:
             if batch := self._tail.get(after):
                 return batch
-            if after < self._cursor and (events := await self._catch_up(after)):
+            session, known = sessions.get(session_id), self._cursor
+            if after < known:
+                await asyncio.sleep(0)  # A long replay must not keep the loop to itself.
+            # Read directly: under load, each task between the run and the socket adds a turn of the loop.
+            if session and (events := await session.read(after)):
+                return self._tail.get(after) or self._share(after, events)
+            if after < known and (events := await read_page(self._client.store, self._info, after)):
                 return Batch(events)
             if self.ended:
                 return None
-            await self._grown.wait()
+            if known == self._cursor and sessions.get(session_id) in (None, session):
+                self._follower = self._follower or asyncio.create_task(self._follow_store())
+                await self._grown.wait()
 
-    async def _catch_up(self, after: int) -> list[SessionEvent]:
-        while True:
-            known = self._cursor
-            await asyncio.sleep(0)  # A long replay must not keep the loop to itself.
-            session = self._client.sessions.get(self._info.session_id)
-            events = (session and await session.read(after)) or await self._stored(after)
-            if events or known == self._cursor:
-                return events
+    def _share(self, after: int, events: list[SessionEvent]) -> Batch:
+        batch = Batch(events)
+        if batch.cursor >= self._cursor:
+            self._tail[after], self._cursor = batch, batch.cursor
+            if len(self._tail) > TAIL:
+                del self._tail[next(iter(self._tail))]
+        return batch
 
-    def _stored(self, after: int) -> Awaitable[list[SessionEvent]]:
-        return read_page(self._client.store, self._info, after)
-
-    async def _follow(self) -> None:
-        client, session_id = self._client, self._info.session_id
+    async def _follow_store(self) -> None:
+        store, session_id = self._client.store, self._info.session_id
         try:
             while True:
-                if session := client.sessions.get(session_id):
-                    while events := await session.read(self._cursor):
-                        self._add(events)
-                if events := await self._stored(self._cursor):
-                    self._add(events)
+                if events := await read_page(store, self._info, after := self._cursor):
+                    self._share(after, events)
+                    self._grown.wake()
                 else:
                     await self._recover(session_id)
-                if len(events) < PAGE and session_id not in client.sessions:
-                    await client.store.wait(session_id, self._cursor)
-                else:
-                    await asyncio.sleep(0)
+                await (store.wait(session_id, self._cursor) if len(events) < PAGE else asyncio.sleep(0))
         except Exception as error:
-            Refusal.of(error)  # Viewers are told when they reconnect.
-            self._end()
-
-    def _add(self, events: list[SessionEvent]) -> None:
-        self._tail[self._cursor] = batch = Batch(events)
-        self._cursor = batch.cursor
-        if len(self._tail) > TAIL:
-            del self._tail[next(iter(self._tail))]
-        self._grown.wake()
+            Refusal.of(error)  # Logs it. Viewers are told when they reconnect.
+            self.ended = True
+            self._grown.wake()
 
     async def look_again(self) -> None:
         """The session has been opened here, so stop waiting for the store."""
-        if not self.ended:
-            earlier, self._pump = self._pump, asyncio.create_task(self._follow())
-            await stop([earlier])
-
-    def _end(self) -> None:
-        self.ended = True
+        follower, self._follower = self._follower, None
         self._grown.wake()
+        await stop([follower] if follower else [])
 
     async def close(self) -> None:
-        self._end()
-        await stop([self._pump])
+        self.ended = True
+        await self.look_again()

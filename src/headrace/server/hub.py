@@ -129,6 +129,8 @@ class Hub:
 
     async def do(self, info: SessionInfo, command: Command) -> Result:
         """Returns once it is done."""
+        if info.mark and info.closed and info.under_way:
+            raise Refusal(409, "A durable run is driving this session. Answer or stop it through its engine.")
         for _ in range(HANDOVERS):
             try:
                 return await self._whole(self._do_here(info, command))
@@ -182,8 +184,6 @@ class Hub:
                     await self._unload(session_id)
                     await self.store.delete(session_id)
                     return {}
-        if not session and info.mark and info.under_way:
-            raise busy(session_id)  # A durable engine drives it.
         if isinstance(command, Answer):
             self._approvals.answer(session_id, command)
         elif session:
