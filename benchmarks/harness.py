@@ -47,7 +47,7 @@ def install() -> Path:
             print(f"Installing the peers in {folder}", file=sys.stderr)
             venv.create(folder, with_pip=True, symlinks=True)
             pip = [python, "-m", "pip", "install", "-qq", "--disable-pip-version-check"]
-            if subprocess.run([*pip, "-r", PEERS, "-e", ROOT]).returncode:
+            if subprocess.run([*pip, "-r", PEERS, "-e", f"{ROOT}[server]"]).returncode:
                 sys.exit("The peers could not be installed. Pip's reason is above.")
             stamp.write_bytes(wanted)
     return python

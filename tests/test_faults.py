@@ -194,14 +194,14 @@ async def by_session(options):
 
 
 def children():
-    return "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children"))
+    return {pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
 
 
 async def play(case, face):
     """The answer, None for a failure, or ... if the caller left."""
     histories, store = [], MemoryStore()
     async with Loopback(*case.replies) as server:
-        tasks, sockets = asyncio.all_tasks(), open_sockets()
+        tasks, sockets, processes = asyncio.all_tasks(), open_sockets(), children()
         options = case.options(server, histories) | ({} if face is by_agent else {"store": store})
         playing = asyncio.create_task(face(options))
         if case.leaves_after is not None:
@@ -212,7 +212,7 @@ async def play(case, face):
         if [outcome for _, outcome in histories] != ["aborted"]:
             await options["model"].release()  # A run that ended by itself leaves its connection in the pool.
         await until(lambda: asyncio.all_tasks() == tasks and open_sockets() == sockets)
-        assert not children()
+        assert children() <= processes
     for history, _ in histories:
         assert_valid_history(history)
         assert_acceptable(history)

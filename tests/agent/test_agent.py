@@ -17,12 +17,12 @@ from headrace import (
     UserError,
 )
 from headrace.capabilities import AbstractCapability, ProcessEventStream
-from headrace.exceptions import OutputRetriesExceeded, OutputTruncated
+from headrace.exceptions import OutputRetriesExceeded, OutputTruncated, RunCancelled
 from headrace.messages import ModelResponse, TextPart, ToolCallPart, messages_from_json
 from headrace.models import Model
 from headrace.testing import FunctionModel, TestModel
 from tests import loopback
-from tests.support import Script, assert_valid_history, call, kinds
+from tests.support import STALL, Script, assert_valid_history, call, kinds
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -271,3 +271,61 @@ async def test_mistakes_in_options_are_named():
         await Agent(TestModel(), output_type={"type": "thing"}).run("go")
     with pytest.raises(UserError, match="Two tools"):
         await Agent(TestModel(), tools=[lookup, Agent(name="lookup")]).run("go")
+
+
+async def test_deltas_never_show_what_a_validator_did_not_pass():
+    def censor(context, text):
+        if "forbidden" in text:
+            raise PermissionError
+        return text.replace("42", "**")
+
+    async with Agent(Script(["It is ", "42"]), output_validators=[censor]).run_stream("go") as result:
+        assert [text async for text in result.stream_text(delta=True)] == ["It is **"]
+    async with Agent(Script("forbidden"), output_validators=[censor]).run_stream("go") as result:
+        with pytest.raises(PermissionError):
+            await anext(result.stream_text(delta=True))
+
+
+async def test_text_and_output_can_be_awaited_together():
+    async def read(result):
+        return "".join([text async for text in result.stream_text(delta=True, debounce_by=None)])
+
+    async with Agent(Script(["x"] * 100)).run_stream("go") as result:
+        assert await asyncio.gather(read(result), result.get_output()) == ["x" * 100] * 2
+
+
+async def test_cancel_ends_the_text_quietly():
+    async with Agent(Script(["a", STALL])).run_stream("go") as result:
+        async for _ in result.stream_text(debounce_by=None):
+            await result.cancel()
+        with pytest.raises(RunCancelled):
+            await result.get_output()
+
+
+async def test_an_error_that_nobody_read_surfaces_on_leaving():
+    with pytest.raises(KeyError):
+        async with Agent(Script(["a", KeyError()])).run_stream_events("go") as events:
+            await anext(events)
+
+
+async def test_an_observer_finishes_its_last_event_before_a_limit_ends_the_run():
+    saved = []
+
+    async def save(ctx, events):
+        async for event in events:
+            await asyncio.sleep(0.001)
+            saved.append(event)
+
+    with pytest.raises(UsageLimitExceeded):
+        await Agent(Script(call("lookup")), tools=[lookup], max_turns=1).run("go", event_stream_handler=save)
+    assert kinds(saved)[-1] == "FunctionToolResult"
+
+
+async def test_mistakes_in_tools_are_named():
+    def weather(city: str):
+        return next(iter(()))
+
+    with pytest.raises(UserError, match="tool_plain"):
+        Agent().tool(weather)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await Agent(TestModel(), tools=[weather]).run("go")

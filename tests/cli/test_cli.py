@@ -185,9 +185,9 @@ def test_chat_on_a_terminal_is_steered_and_stopped():
         terminal.expect("Thinking aloud")
         terminal.type("second\r")
         terminal.expect("> second")
-        terminal.type("\x03")
+        terminal.process.send_signal(signal.SIGINT)
         terminal.expect("Steered.")
-        terminal.type("\x04")
+        terminal.type("/exit\r")
         assert terminal.finish() == 0
     assert [m["content"] for m in server.requests[1].json["messages"][1:]] == [
         "first",

@@ -242,3 +242,47 @@ async def test_the_client_runs_unread_and_can_be_interrupted():
         "whole",
     )
     assert model.requests[1][1].state == "interrupted"
+
+
+async def hoard(ctx, events):
+    for event in [event async for event in events]:
+        yield event
+
+
+def refuse_no(text):
+    if text == "no":
+        raise ModelRetry("Again.")
+    return text.strip()
+
+
+async def test_a_processor_that_holds_everything_back_does_not_change_the_answer():
+    model = Script(["Let me see.", call("lookup", city="x")], "no", "yes ")
+    messages = await ask(model, capabilities=[ProcessEventStream(hoard)], output_validators=[refuse_no])
+    assert messages[-1].result == "yes"
+    assert TextBlock("no") not in blocks(messages)
+
+
+async def test_a_validator_does_not_bring_back_what_a_processor_dropped():
+    async def drop(ctx, events):
+        async for event in events:
+            if not isinstance(event, PartDeltaEvent):
+                yield event
+
+    options = {"capabilities": [ProcessEventStream(drop)], "output_validators": [refuse_no]}
+    assert (await ask(Script(["open ", "secret "]), **options))[-1].result == "open "
+
+
+async def test_prose_that_looks_like_the_structured_answer_is_kept_if_a_call_follows():
+    model = Script(["[1/2] Looking", call("lookup", city="x")], call("final_result", response=1))
+    messages = await ask(model, output_type=int, include_partial_messages=True)
+    assert (blocks(messages)[0], messages[-1].structured_output) == (TextBlock("[1/2] Looking"), 1)
+
+
+async def test_a_malformed_prompt_is_a_result():
+    assert "prompt dict" in (await ask(Script("a"), {"text": "hello"}))[-1].errors[0]
+
+
+async def test_continuing_passes_over_a_session_that_got_nowhere():
+    first = (await ask(Script("a")))[-1].session_id
+    await ask("nobody:x")
+    assert (await ask(Script("b"), continue_conversation=True))[-1].session_id == first

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import json
 import random
 from datetime import timedelta
@@ -9,19 +10,24 @@ import pytest
 from headrace import (
     Agent,
     Client,
+    CustomEvent,
     HookResult,
     Hooks,
     ModelRetry,
+    ProcessEventStream,
     Redact,
     RunCancelled,
+    RunContext,
     SessionError,
     SessionEvent,
     SessionEventType,
+    Tool,
     UserError,
 )
+from headrace.capabilities import Permissions
 from headrace.exceptions import SessionBusy, SessionNotFound
 from headrace.messages import BinaryContent, UserPromptPart
-from headrace.testing import DeltaThinkingPart, FunctionModel
+from headrace.testing import DeltaThinkingPart, FunctionModel, TestModel
 from tests import loopback
 from tests.session.grammar import assert_legal
 from tests.support import STALL, Script, assert_valid_history, call, until
@@ -100,8 +106,6 @@ async def test_usage_has_tokens_cost_and_time_to_first_token(client):
 
 
 async def test_tools_permissions_and_hooks_tell_their_story(client):
-    from headrace import Tool
-
     session, events = await watched(
         client,
         Script(call("lookup", "c1", city="Cork"), "done"),
@@ -414,3 +418,97 @@ async def test_a_secret_is_in_no_event_live_or_stored_but_stays_in_the_history(c
     assert b"hunter2" not in b"".join(event.to_json() for event in shown)
     assert "hunter2" not in (await client.list_sessions())[0].summary
     assert session.all_messages()[1].text == "It is hunter2."
+
+
+# Where features meet.
+
+
+async def test_a_sessions_permission_mode_is_its_own():
+    agent = Agent(TestModel(), tools=[Tool(lookup, requires_approval=True)], capabilities=[Permissions()])
+    async with Client() as client:
+        admin, guest = await client.create_session(agent=agent), await client.create_session(agent=agent)
+        await admin.set_permission_mode("bypassPermissions")
+        assert "low tide" in (await admin.send_and_wait("go")).data.content
+        assert "needs approval" in (await guest.send_and_wait("go")).data.content
+
+
+async def test_a_session_whose_folder_is_gone_does_not_work_in_another(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    async with Client(model=Script("a")) as client:
+        await (await client.create_session(cwd=old, session_id="s")).disconnect()
+        old.rename(new := tmp_path / "new")
+        with pytest.raises(UserError, match="no longer exists"):
+            await client.resume_session("s")
+        await client.resume_session("s", cwd=new)
+        assert len(await client.list_sessions(cwd=str(new))) == 1
+
+
+async def test_names_that_are_not_utf8_and_events_that_are_not_json(client):
+    @dataclasses.dataclass
+    class Loop(CustomEvent):
+        items: list
+
+    async def odd(ctx: RunContext, cyclic: bool):
+        await ctx.report_progress(50)
+        if cyclic:
+            await ctx.emit(event := Loop([]))
+            event.items.append(event.items)
+        return ["caf\udce9"]
+
+    model = Script(call("odd", cyclic=False), "done", call("odd", cyclic=True))
+    session, events = await watched(client, model, tools=[odd])
+    await session.send_and_wait("go")
+    assert data(await session.get_events(), Type.TOOL_EXECUTION_COMPLETE)[0].result.content == '["caf?"]'
+    with pytest.raises(SessionError, match="could not be recorded"):
+        await session.send_and_wait("go")
+    assert len(data(events, Type.SESSION_IDLE)) == 2
+
+
+@pytest.mark.parametrize("turns", range(1, 12))
+async def test_cancelling_an_open_leaves_no_claim(client, turns):
+    await (await client.create_session(model=Script("a"), session_id="s")).disconnect()
+    opening = asyncio.create_task(client.resume_session("s"))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    opening.cancel()
+    await asyncio.wait([opening])
+    await client.delete_session("s")
+    assert await client.list_sessions() == []
+
+
+async def test_a_stop_does_not_hide_that_a_tool_did_its_work(client):
+    async def stuck(ctx, events):
+        async for event in events:
+            if event.event_kind == "function_tool_result":
+                await asyncio.Event().wait()
+
+    model = Script([call("lookup", str(n), city="x") for n in range(3)], [STALL])
+    session, events = await watched(client, model, capabilities=[ProcessEventStream(stuck)])
+    await session.send("go")
+    await model.stalled.wait()
+    await session.abort()
+    assert [end.success for end in data(events, Type.TOOL_EXECUTION_COMPLETE)] == [True] * 3
+    assert_legal(events)
+
+
+async def test_a_late_abort_from_a_handler_spares_the_next_prompt(client):
+    session, _ = await watched(client, Script("first", "second"))
+    session.on(lambda event: getattr(event.data, "content", "") == "first" and session.interrupt())
+    first, second = await asyncio.gather(*map(session.send_and_wait, "ab"), return_exceptions=True)
+    assert second.data.content == "second"
+    assert isinstance(first, RunCancelled) or first.data.content == "first"
+
+
+async def test_a_steering_prompt_that_a_hook_denies_fails_alone(client):
+    hooks = Hooks(
+        user_prompt_submitted=lambda input: HookResult(decision="deny") if input.prompt == "bad" else None
+    )
+    model = Script([go_on := asyncio.Event(), call("lookup", city="x")], "done")
+    session, events = await watched(client, model, capabilities=[hooks])
+    good = asyncio.create_task(session.send_and_wait("good"))
+    await until(lambda: model.requests)
+    await session.send("bad", mode="immediate")
+    go_on.set()
+    assert (await good).data.content == "done"
+    await until(lambda: data(events, Type.SESSION_IDLE))
+    assert [idle.outcome for idle in data(events, Type.ASSISTANT_IDLE)] == ["finished", "failed"]

@@ -1,5 +1,7 @@
 import asyncio
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -142,3 +144,19 @@ async def test_a_background_task_outlives_the_prompt_and_ends_with_the_session(t
     assert group_is_gone((tmp_path / "pid").read_text())
     changes = [event.data.tasks for event in events if event.type.value == "session.background_tasks_changed"]
     assert [task.status for tasks in changes for task in tasks] == ["running", "stopped"]
+
+
+async def test_a_command_does_not_outlive_a_killed_process(tmp_path):
+    program = """if True:
+        from headrace import Agent
+        from tests.support import Script, call
+        model = Script(call("Bash", command="echo $$ > group; sleep 0.2; kill -9 $PPID; sleep 100"))
+        Agent(model, tools=["Bash"], allowed_tools=["Bash"], cwd=sys.argv[1]).run_sync("go")
+    """
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", f"import sys\n{program}", tmp_path], cwd=Path(__file__).parents[2]
+        ).returncode
+        == -9
+    )
+    await until(lambda: group_is_gone((tmp_path / "group").read_text()))

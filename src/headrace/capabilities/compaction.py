@@ -194,6 +194,9 @@ async def _compact(
     except ModelError as error:
         await run.emit([CompactionEndEvent(error=str(error))])
         return False
+    except BaseException:
+        run.record(CompactionEndEvent(error="The run ended first."))
+        raise
     context.add(CompactionPart(summary, kept))
     await run.emit([CompactionEndEvent(summary, len(old), context.tokens)])
     return True
@@ -292,6 +295,8 @@ async def _summarise(context: _Context, old: Sequence[ModelMessage], window: int
                 raise
             room, tries = len(transcript) // 2, tries + 1
             continue
+        if response.finish_reason == "length":
+            raise ModelError("The token limit cut the summary short.")
         if not (summary := response.text.strip()):
             raise ModelError("The model gave an empty summary.")
         return _clipped(summary, int(size * SUMMARY))

@@ -16,7 +16,7 @@ from ..core.model import Model, ModelRequestContext
 from ..core.output import Output
 from ..core.subagent import run_subagent
 from ..core.tool import Tool
-from ..exceptions import ModelRetry
+from ..exceptions import ModelRetry, UserError
 from ..messages import ModelResponse
 from ..messages.record import Record
 from .compaction import Compaction
@@ -52,6 +52,8 @@ class Subagents(AbstractCapability[Any]):
     """Offers the given agents, or else a general-purpose one."""
 
     def __init__(self, agents: Mapping[str, AgentDefinition] | None = None) -> None:
+        if not all(isinstance(agent, AgentDefinition) for agent in (agents or {}).values()):
+            raise UserError("Each value of `agents` must be an AgentDefinition(description, prompt)")
         self._tool = _agent_tool(dict(agents)) if agents else _general_purpose_tool()
 
     def get_tools(self) -> list[Tool]:

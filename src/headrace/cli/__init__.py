@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import logging
+import os
 import sys
 from importlib import import_module
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import click
 
 from ..exceptions import HeadraceError
+from .common import INTERRUPTED
 from .safe_text import printable
 
 COMMANDS = ("run", "chat", "events", "sessions", "serve", "voice")
@@ -27,10 +30,16 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except HeadraceError as error:
+        except BrokenPipeError:
+            raise  # Click ends quietly.
+        except (HeadraceError, OSError) as error:
             raise click.ClickException(printable(str(error))) from error
-        except KeyboardInterrupt:
-            sys.exit(130)
+        except (KeyboardInterrupt, SystemExit) as leaving:
+            if getattr(leaving, "code", INTERRUPTED) != INTERRUPTED:
+                raise
+            # All is stopped and stored. Python would still wait for a thread that reads input or runs a tool.
+            sys.stdout.flush()
+            os._exit(INTERRUPTED)
 
 
 class _OneLine(logging.Formatter):
@@ -43,6 +52,8 @@ class _OneLine(logging.Formatter):
 @click.version_option(package_name="headrace")
 def main() -> None:
     """Run LLM agents, and watch every event of the run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine())
     logging.getLogger("headrace").handlers = [handler]

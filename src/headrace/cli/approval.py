@@ -6,6 +6,8 @@ import asyncio
 from typing import Any
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import get_app_session
+from prompt_toolkit.input.typeahead import clear_typeahead
 from rich.text import Text
 
 from ..capabilities import PermissionResultAllow, PermissionResultDeny, ToolPermissionContext
@@ -46,6 +48,12 @@ class Question:
             self.decision.set_result(decision)
 
     async def ask_alone(self) -> None:
+        # Keys that were typed before the question was there are no answer to it.
+        keyboard = get_app_session().input
+        with keyboard.raw_mode():
+            while keyboard.read_keys():
+                pass
+        clear_typeahead(keyboard)
         try:
             self.answer(await PromptSession[str]().prompt_async(CHOICES, handle_sigint=False))
         except (KeyboardInterrupt, EOFError):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import shlex
 import sys
+import time
 from contextlib import suppress
 from dataclasses import replace
 
 import click
 from prompt_toolkit import ANSI, PromptSession
+from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
@@ -26,6 +29,7 @@ from .safe_text import printable
 from .screen import FRAME_SECONDS, Screen
 from .transcript import Transcript
 
+SECONDS_TO_READ = 0.3  # An Enter that comes sooner after a question was meant for something else.
 HELP = (
     "Type while it answers to steer it. Ctrl-C stops the turn, Ctrl-D leaves, /model NAME changes the model."
 )
@@ -58,7 +62,11 @@ async def _converse(options: AgentOptions) -> int:
         screen.note(HELP)
         with patch_stdout(raw=True):
             await InputLine(session, screen).serve()
-    screen.note(f"To go on: headrace chat --resume {session.session_id}")
+    again = ["headrace", "chat", "--resume", session.session_id]
+    for name in "model", "store":
+        if isinstance(value := getattr(options, name), str) and "@" not in value:  # That may be a password.
+            again += f"--{name}", value
+    screen.note(f"To go on: {shlex.join(again)}")
     return 0
 
 
@@ -70,6 +78,8 @@ class InputLine:
         self._screen = screen
         self._preview = ""
         self._asked: Question | None = None
+        self._asked_at = 0.0
+        self._draft = Document()
         history = home_folder() / "chat-history"
         history.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         history.touch(mode=0o600)
@@ -77,6 +87,7 @@ class InputLine:
         keys = KeyBindings()
         keys.add("enter")(self._enter)
         keys.add("c-c")(self._interrupt)
+        keys.add("<sigint>")(self._interrupt)  # What Ctrl-C becomes at a moment when output is being printed.
         self._prompt = PromptSession[str](
             self._message, history=FileHistory(history), key_bindings=keys, erase_when_done=True
         )
@@ -88,7 +99,7 @@ class InputLine:
         drawing = asyncio.create_task(self._draw())
         try:
             with on_interrupt(self._prompt.app.exit), suppress(EOFError):
-                await self._prompt.prompt_async(handle_sigint=False)
+                await self._prompt.prompt_async()
         finally:
             await stop([drawing])
 
@@ -98,12 +109,23 @@ class InputLine:
             screen.tick()
             if (question := screen.approvals.question) and question is not self._asked:
                 console.print(question.description())
+            if question is not self._asked:
+                self._turn_to(question)
             with console.capture() as capture:
                 console.print(screen.preview())
-            if (capture.get(), question) != (self._preview, self._asked):
-                self._preview, self._asked = capture.get(), question
+            if capture.get() != self._preview:
+                self._preview = capture.get()
                 self._prompt.app.invalidate()
             await asyncio.sleep(FRAME_SECONDS)
+
+    def _turn_to(self, question: Question | None) -> None:
+        """What was being typed is set aside during a question, and is not taken for the answer."""
+        buffer = self._prompt.default_buffer
+        if not self._asked:
+            self._draft = buffer.document
+        buffer.document = Document() if question else self._draft
+        self._asked, self._asked_at = question, time.monotonic()
+        self._prompt.app.invalidate()
 
     def _interrupt(self, event: KeyPressEvent) -> None:
         event.current_buffer.reset()
@@ -113,7 +135,8 @@ class InputLine:
         line = event.current_buffer.text.strip()
         event.current_buffer.reset(append_to_history=not self._asked)
         if self._asked:
-            self._asked.answer(line)
+            if time.monotonic() - self._asked_at > SECONDS_TO_READ:
+                self._asked.answer(line)
         elif line in ("/exit", "/quit"):
             event.app.exit()
         elif line:

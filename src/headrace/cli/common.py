@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, get_args
@@ -21,6 +21,7 @@ from ..exceptions import UserError
 from ..faces.agent import Agent
 from ..faces.assemble import listed
 from ..faces.options import AgentOptions
+from ..faces.session import Client
 
 INTERRUPTED = 130
 
@@ -74,6 +75,8 @@ def agent_options(command: Callable[..., None]) -> Callable[..., None]:
         changes = {name: value for name, value in chosen.items() if value is not None and value is not False}
         for name in changes.keys() & _ADDED_TO_THE_AGENTS:
             changes[name] = [*listed(getattr(options, name)), *listed(changes[name])]
+        if "resume" in changes:
+            changes["resume"] = whole_id(changes.get("store", options.store), changes["resume"])
         command(options=dataclasses.replace(options, **changes), **given)
 
     return _with(_AGENT_OPTIONS, with_options)
@@ -109,14 +112,36 @@ def keywords(options: AgentOptions) -> dict[str, Any]:
 
 def read_prompt(prompt: str | None) -> str:
     """The argument, or standard input for `-` or none."""
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
+    piped = sys.stdin is not None and not sys.stdin.isatty()
+    if prompt == "-" or (prompt is None and piped):
         try:
             prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
         except UnicodeDecodeError:
             raise click.UsageError("The prompt on standard input is not UTF-8 text.") from None
+    elif piped and _input_is_waiting():
+        # Reading it could wait for ever, or take the lines of the shell loop that runs us.
+        click.echo("Warning: piped input is not read beside a PROMPT. Give that as --instructions.", err=True)
     if not prompt or prompt.isspace():
         raise click.UsageError("Give a prompt, as an argument or on standard input.")
     return prompt
+
+
+def _input_is_waiting() -> bool:
+    with suppress(ImportError, OSError):
+        import fcntl
+        import termios
+
+        return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def whole_id(store: Any, start: str) -> str:
+    """The id of the one session that starts so."""
+    ids = [info.session_id for info in asyncio.run(Client(store=store).list_sessions())]
+    matches = [start] if start in ids else [id for id in ids if start and id.startswith(start)]
+    if len(matches) > 1:
+        raise UserError(f"{len(matches)} sessions start with {start!r}. Give more of the id.")
+    return matches[0] if matches else start
 
 
 @contextmanager

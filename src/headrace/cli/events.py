@@ -42,10 +42,22 @@ def events(prompt: str | None, options: AgentOptions, prefixes: tuple[str, ...],
 
 async def _listen(prompt: str, options: AgentOptions, listing: Listing) -> int:
     async with Client(**keywords(options)) as client:
-        session = await client.create_session(streaming=True, on_event=listing.add)
+        session = await client.create_session(streaming=True)
+        broken_pipe: list[BrokenPipeError] = []
+
+        def show(event: SessionEvent) -> None:
+            try:
+                listing.add(event)
+            except BrokenPipeError as error:
+                broken_pipe.append(error)
+                session.interrupt()
+
+        session.on(show)
         with on_interrupt(session.interrupt), suppress(RunCancelled):
             await session.send_and_wait(prompt)
             return 0
+    if broken_pipe:
+        raise broken_pipe[0]
     return INTERRUPTED
 
 

@@ -8,11 +8,9 @@ from collections.abc import Iterator
 
 import click
 
-from ..core.store import not_found
-from ..exceptions import UserError
 from ..faces.session import Client, SessionEvent
 from ..messages import payloads as p
-from .common import store_option
+from .common import store_option, whole_id
 from .safe_text import one_line, printable, spelled_out
 from .transcript import call_summary
 
@@ -70,24 +68,14 @@ def export(session_id: str, store: str | None, form: str) -> None:
 def delete(session_ids: tuple[str, ...], store: str | None) -> None:
     """Delete sessions for good."""
     client = Client(store=store)
-    for session_id in [_whole_id(client, start) for start in session_ids]:
+    for session_id in [whole_id(store, start) for start in session_ids]:
         asyncio.run(client.delete_session(session_id))
         click.echo(f"Deleted {session_id}")
 
 
-def _whole_id(client: Client, start: str) -> str:
-    ids = [info.session_id for info in asyncio.run(client.list_sessions())]
-    matches = [start] if start in ids else [id for id in ids if start and id.startswith(start)]
-    if len(matches) > 1:
-        raise UserError(f"{len(matches)} sessions start with {start!r}. Give more of the id.")
-    if not matches:
-        raise not_found(start)
-    return matches[0]
-
-
 def _events(session_id: str, store: str | None) -> list[SessionEvent]:
     client = Client(store=store)
-    return asyncio.run(client.stored_events(_whole_id(client, session_id)))
+    return asyncio.run(client.stored_events(whole_id(store, session_id)))
 
 
 def _markdown(events: list[SessionEvent]) -> str:

@@ -14,7 +14,17 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaita
 from contextlib import suppress
 from typing import TypeAlias
 
-from ..messages import AgentStreamEvent, ChainBroken, LifecycleEvent, LogEvent
+from msgspec.structs import replace
+
+from ..exceptions import UserError
+from ..messages import (
+    AgentStreamEvent,
+    ChainBroken,
+    FunctionToolResultEvent,
+    LifecycleEvent,
+    LogEvent,
+    SubagentEvent,
+)
 from .log import Log
 from .tasks import join, stop
 
@@ -46,6 +56,8 @@ class Stage:
         try:
             if isinstance(result, AsyncIterable):
                 await self._process(result)
+            elif not isinstance(result, Awaitable):
+                raise UserError("A stream handler must be an `async def` function of (ctx, events)")
             else:
                 self._observing = True
                 await result
@@ -109,12 +121,20 @@ class Stage:
             self._pass(self._pending.pop())
 
     def salvage(self) -> None:
-        """After a stop: pass on the lifecycle events that the handler never reached."""
+        """After a stop: pass on what the handler never reached, without its content."""
         if rest := [*reversed(self._pending), *self.inbox.unread]:
-            self.outbox.unread += [
-                ChainBroken(),
-                *(event for event in rest if isinstance(event, LifecycleEvent)),
-            ]
+            self.outbox.unread += [ChainBroken(), *filter(None, map(_without_content, rest))]
+
+
+def _without_content(event: LogEvent) -> LogEvent | None:
+    """Viewers must still learn that a tool did its work, or someone may have it done again."""
+    if isinstance(event, FunctionToolResultEvent):
+        return FunctionToolResultEvent(
+            replace(event.part, content="[Not shown: the run was stopped.]", files=())
+        )
+    if isinstance(event, SubagentEvent) and (inner := _without_content(event.event)):
+        return replace(event, event=inner)
+    return event if isinstance(event, LifecycleEvent) else None
 
 
 class Chain:
@@ -168,10 +188,13 @@ class Chain:
         """Give the handlers `grace` seconds for what is on its way, then cancel them."""
         try:
             if self._stages and not any(task.done() for task in self._tasks):
+                self._log.hurry()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(grace):
-                        await self._through_stages()
+                        for stage in self._stages:
+                            await stage.inbox.handled()
         finally:
+            self._log.hurried = False
             await stop(self._tasks)
             for stage in self._stages:
                 stage.salvage()

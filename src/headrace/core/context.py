@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -18,6 +19,7 @@ from ..messages import (
     UserContent,
     UserPromptPart,
 )
+from ..messages.record import well_formed
 from .usage import RunUsage
 
 if TYPE_CHECKING:
@@ -81,7 +83,7 @@ class RunContext(msgspec.Struct, Generic[DepsT], kw_only=True, eq=False):
 
     async def report_progress(self, message: str) -> None:
         """Tell viewers how the running tool is getting on. The model does not see it."""
-        await self.emit(ToolProgressEvent(self.tool_call_id or "", message))
+        await self.emit(ToolProgressEvent(self.tool_call_id or "", well_formed(str(message))))
 
     def enqueue(self, *content: UserContent) -> None:
         """Say something to the model before its next request. The run does not end before that."""
@@ -89,4 +91,7 @@ class RunContext(msgspec.Struct, Generic[DepsT], kw_only=True, eq=False):
         self.run.inbox.append(UserPromptPart(text if isinstance(text, str) else list(content)))
 
     def cancel(self) -> None:
-        self.run.cancel()
+        if asyncio._get_running_loop():
+            self.run.cancel()
+        else:  # A sync tool's thread.
+            self.run.task.get_loop().call_soon_threadsafe(self.run.cancel)

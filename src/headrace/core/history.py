@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from ..exceptions import UserError
 from ..messages import ModelMessage, ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart
 
 
@@ -24,8 +25,10 @@ def mended(messages: Iterable[ModelMessage]) -> list[ModelMessage]:
     for message in messages:
         if isinstance(message, ModelResponse):
             turns.append((message, []))
-        else:
+        elif isinstance(message, ModelRequest):
             turns[-1][1].append(message)
+        else:
+            raise UserError("message_history must be a list of messages. Read JSON with messages_from_json.")
 
     history: list[ModelMessage] = []
     for response, requests in turns:

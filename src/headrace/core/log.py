@@ -16,12 +16,14 @@ SLACK = 8
 class Log(Generic[T]):
     """A batch is whatever was appended while the reader was away. Nothing waits to fill one."""
 
-    __slots__ = ("_appended", "_holding", "_taken", "closed", "unread")
+    __slots__ = ("_appended", "_holding", "_idle", "_taken", "closed", "hurried", "unread")
 
     def __init__(self) -> None:
         self.unread: list[T] = []
         self.closed = False
-        self._holding = False
+        self.hurried = False
+        """While a run is ending, its last events do not wait for the reader."""
+        self._holding = self._idle = False
         self._appended = Signal()
         self._taken = Signal()
 
@@ -41,8 +43,17 @@ class Log(Generic[T]):
 
     async def drained(self) -> None:
         """Wait until the reader has taken everything."""
-        while (self.unread or self._holding) and not self.closed:
+        while (self.unread or self._holding) and not (self.closed or self.hurried):
             await self._taken.wait()
+
+    async def handled(self) -> None:
+        """Wait until the reader has also come back for more."""
+        while (self.unread or not self._idle) and not self.closed:
+            await self._taken.wait()
+
+    def hurry(self) -> None:
+        self.hurried = True
+        self._taken.wake()
 
     def close(self) -> None:
         """The reader gets what is left, then the end. Writers no longer wait."""
@@ -53,7 +64,10 @@ class Log(Generic[T]):
     async def read(self, *, hold: bool = False) -> list[T]:
         """The next batch, or an empty one at the end. A held batch counts as taken only on `release`."""
         while not self.unread and not self.closed:
+            self._idle = True
+            self._taken.wake()
             await self._appended.wait()
+        self._idle = False
         batch, self.unread = self.unread, []
         self._holding = hold
         if not hold:

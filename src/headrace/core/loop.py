@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ..exceptions import ModelRetry
+from ..exceptions import ModelRetry, PromptBlocked
 from ..messages import (
     ModelRequest,
     ModelResponse,
@@ -24,8 +25,11 @@ if TYPE_CHECKING:
 
 
 async def take_steps(run: Run) -> Any:
-    for prompt in run.prompts:
-        await accept_prompt(run, prompt)
+    for earlier in run.prompts[:-1]:
+        with suppress(PromptBlocked):  # It has had its outcome already, so it must not fail this one.
+            await accept_prompt(run, earlier)
+    if run.prompts:
+        await accept_prompt(run, run.prompts[-1])
     while True:
         answer = await _take_turn(run)
         if answer:
@@ -45,8 +49,9 @@ async def _take_turn(run: Run) -> Answer | None:
     conversation, limits = run.conversation, run.config.limits
     await run.checkpoint()
     while conversation.steering:
-        run.record(PromptSteered(prompt := conversation.steering.pop(0)))
-        await accept_prompt(run, prompt)
+        with suppress(PromptBlocked):  # It then waits its turn, and fails alone.
+            await accept_prompt(run, prompt := conversation.steering.pop(0))
+            run.record(PromptSteered(prompt))
     while run.inbox:
         conversation.add(ModelRequest([run.inbox.pop(0)], run.instructions))
     await run.pause()

@@ -14,7 +14,7 @@ import msgspec
 from ..exceptions import ModelRetry, OutputTruncated
 from ..messages import ModelResponse
 from .model import ModelRequestParameters, ToolDefinition
-from .schema import SchemaShape, Shape, TypeShape, takes_context
+from .schema import SchemaShape, Shape, TypeShape, with_context
 from .tasks import resolved
 
 if TYPE_CHECKING:
@@ -108,5 +108,5 @@ class Output:
 
     async def check(self, ctx: RunContext[Any], value: Any) -> Any:
         for validator in self.validators:
-            value = await resolved(validator(ctx, value) if takes_context(validator) else validator(value))
+            value = await resolved(with_context(validator, ctx, value))
         return value

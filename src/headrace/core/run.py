@@ -31,7 +31,7 @@ from .log import Log
 from .loop import take_steps
 from .model_call import model_offer
 from .response_writer import text_of
-from .schema import takes_context
+from .schema import with_context
 from .tasks import join, resolved
 from .tool import Tool
 from .usage import RunUsage
@@ -39,7 +39,7 @@ from .usage import RunUsage
 Streaming: TypeAlias = Literal["off", "if-possible", "on"]
 
 # Seconds that handlers get for the events still on their way to them.
-GRACE_AFTER_FAILURE = 1.0
+GRACE_AFTER_FAILURE = 0.5
 GRACE_AFTER_STOP = 0.02
 
 
@@ -109,7 +109,8 @@ class Run:
         self.outcome: Outcome | None = None
         self.output: Any = None
         self.error: BaseException | None = None
-        self._started = self._stopping = self._concluded = False
+        self.error_was_raised = False
+        self._started = self._stopping = self._concluded = self._abandoned = False
 
     # For the faces.
 
@@ -121,8 +122,10 @@ class Run:
         self.start()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, raised: object, *_: object) -> None:
         await self.aclose()
+        if self.error and not raised and not self.error_was_raised:
+            raise self.error
 
     def cancel(self) -> None:
         """Stop soon. It interrupts only once, so that cleaning up is never cut short."""
@@ -138,6 +141,7 @@ class Run:
 
     async def stop(self) -> None:
         """Cancel, and wait until `RunEnd` is on the log."""
+        self._stopping |= bool(self.task.cancelling())  # As when the event loop ends, and cancels every task.
         self.cancel()
         try:
             await join([self.task])
@@ -146,6 +150,7 @@ class Run:
 
     async def aclose(self) -> None:
         """The caller leaves. When this returns, nothing that the run started is left."""
+        self._abandoned = True
         self.log.close()
         await self.stop()
         if self.outcome == "aborted":
@@ -163,6 +168,7 @@ class Run:
             await self.aclose()
             raise
         self._conclude(self.task)
+        self.error_was_raised = True
         if self.outcome == "aborted":
             raise RunCancelled(messages=self.conversation.messages)
         if self.error:
@@ -218,6 +224,8 @@ class Run:
         try:
             try:
                 await self._work()
+                if self._abandoned and self.outcome == "aborted":
+                    await self.release_connections()  # A caller under a cancel scope cannot wait for this.
                 for capability in using(self.capabilities, "after_run"):
                     await capability.after_run(self.ctx)
             finally:
@@ -287,7 +295,7 @@ class Run:
         self.tools = config.all_tools(capabilities)
         self.chain = Chain(self._stages(), self.log, self.fail)
         texts = [
-            each if isinstance(each, str) else await resolved(each(ctx) if takes_context(each) else each())
+            each if isinstance(each, str) else await resolved(with_context(each, ctx))
             for each in config.all_instructions(capabilities)
         ]
         self.instructions = "\n\n".join(filter(None, texts)) or None

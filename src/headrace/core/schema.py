@@ -151,6 +151,22 @@ def takes_context(function: Callable[..., Any]) -> bool:
     return first.name == "ctx" if first.annotation is first.empty else _is_context(first.annotation)
 
 
+def with_context(function: Callable[..., Any], ctx: object, *args: object) -> Any:
+    """Call a user's function, with the context first if it has a place for that."""
+    try:
+        inspect.signature(function).bind(*args)
+    except TypeError:
+        return function(ctx, *args)
+    except ValueError:  # A built-in such as `str.strip`.
+        return function(*args)
+    return function(ctx, *args) if takes_context(function) else function(*args)
+
+
+def first_parameter_is_typed(function: Callable[..., Any]) -> bool:
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    return first is None or first.annotation not in (first.empty, Any, "Any", object)
+
+
 class SignatureShape:
     """The parameters of a function, described by its docstring. Values are keyword arguments."""
 

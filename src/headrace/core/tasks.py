@@ -7,7 +7,6 @@ import contextvars
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -71,8 +70,13 @@ async def resolved(value: T | Awaitable[T]) -> T:
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    call = partial(contextvars.copy_context().run, function, *args, **kwargs)
-    return await asyncio.get_running_loop().run_in_executor(_threads, call)
+    def call() -> T:
+        try:
+            return function(*args, **kwargs)
+        except StopIteration as error:  # A future cannot carry it, and would never finish.
+            raise RuntimeError(f"{function!r} raised StopIteration") from error
+
+    return await asyncio.get_running_loop().run_in_executor(_threads, contextvars.copy_context().run, call)
 
 
 async def without_blocking(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -13,7 +14,7 @@ import msgspec
 from ..exceptions import ModelRetry, ToolDenied, ToolError, UserError
 from ..messages import BinaryContent, ToolOutcome, ToolReturnPart
 from .model import ToolDefinition
-from .schema import SchemaShape, Shape, SignatureShape, takes_context, to_json
+from .schema import SchemaShape, Shape, SignatureShape, first_parameter_is_typed, takes_context, to_json
 from .tasks import without_blocking
 
 if TYPE_CHECKING:
@@ -57,6 +58,14 @@ class Tool:
         if not _NAME.fullmatch(self.name):
             raise UserError(f"The tool name {self.name!r} must be 1 to 64 letters, digits, '_' or '-'")
         self.takes_ctx = takes_context(function) if takes_ctx is None else takes_ctx
+        if self.takes_ctx != takes_context(function) and first_parameter_is_typed(function):
+            raise UserError(
+                f"{self.name}: use `tool` if its first parameter is a RunContext, else `tool_plain`"
+            )
+        if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
+            raise UserError(
+                f"{self.name} must return its result. To report as it goes, use ctx.report_progress."
+            )
         self.retries = retries
         self.sequential = sequential
         self.requires_approval = requires_approval
@@ -89,7 +98,9 @@ class Tool:
         except TimeoutError:
             if timeout is None or not limit.expired():
                 raise
-            return call.failure(ModelRetry(f"The call timed out after {timeout:g} seconds."))
+            return call.failure(
+                ModelRetry(f"The call timed out after {timeout:g} seconds. It may still take effect.")
+            )
 
 
 class ToolCall(msgspec.Struct):

@@ -40,7 +40,12 @@ def model_of(options: AgentOptions) -> Model | str:
 
 
 def cwd_of(options: AgentOptions) -> Path:
-    return Path(options.cwd or ".").expanduser().resolve()
+    try:
+        cwd = Path(options.cwd or ".").expanduser().resolve()
+        str(cwd).encode()
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"The working folder is gone, or its name is not UTF-8: {error}") from None
+    return cwd
 
 
 def assemble(options: AgentOptions) -> RunConfig:
@@ -48,11 +53,15 @@ def assemble(options: AgentOptions) -> RunConfig:
     cwd = cwd_of(options)
     if not cwd.is_dir():
         raise UserError(f"cwd is not a folder: {cwd}")
-    batteries = options.builtin_tools is not False and (options.tools is None or bool(options.tools))
+    batteries = _has_batteries(options)
     system_prompt = options.system_prompt
     if system_prompt is None and batteries:
         system_prompt = SYSTEM_PROMPT.format(cwd=cwd)
     instructions: list[Instructions] = [*listed(system_prompt), *listed(options.instructions)]
+    if not all(isinstance(each, str) or callable(each) for each in instructions):
+        raise UserError(
+            "system_prompt and instructions are text or functions. To extend the prompt, use the latter."
+        )
     return RunConfig(
         model=model_of(options),
         resolve_model=_model_resolver(options),
@@ -62,13 +71,13 @@ def assemble(options: AgentOptions) -> RunConfig:
         tools=_tools(options, batteries),
         # The policy is innermost, so that it judges a call as every hook has left it.
         capabilities=[
-            *own_capabilities(options),
+            *own_capabilities(options.capabilities),
             *_implied_capabilities(options, batteries),
             _policy(options),
         ],
         output=Output(_output_type(options), options.output_validators, options.output_mode),
         limits=_limits(options),
-        retries=options.retries,
+        retries=1 if options.retries is None else options.retries,
         request_retries=options.request_retries,
         tool_timeout=options.tool_timeout,
         cwd=cwd,
@@ -109,6 +118,14 @@ def as_tool(item: Any) -> Tool:
     return known
 
 
+def _has_batteries(options: AgentOptions) -> bool:
+    return options.builtin_tools is not False and (options.tools is None or bool(options.tools))
+
+
+def has_builtin_tools(options: AgentOptions) -> bool:
+    return _has_batteries(options) or bool(_named_tools(options))
+
+
 def _named_tools(options: AgentOptions) -> list[str]:
     return [item for item in listed(options.tools) if isinstance(item, str)]
 
@@ -124,8 +141,8 @@ def _tools(options: AgentOptions, batteries: bool) -> list[Tool]:
     return [*(tool for tool in builtin_tools(names or None) if tool.name not in taken), *own]
 
 
-def own_capabilities(options: AgentOptions) -> list[AnyCapability]:
-    for capability in (given := listed(options.capabilities)):
+def own_capabilities(capabilities: object) -> list[AnyCapability]:
+    for capability in (given := listed(capabilities)):
         if isinstance(capability, type) or not hasattr(capability, "overrides"):
             raise UserError(
                 f"{capability!r} is no capability. A stream handler goes in ProcessEventStream(...)."

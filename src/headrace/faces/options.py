@@ -78,7 +78,7 @@ class AgentOptions:
     """`{"type": "json_schema", "schema": ...}`: another spelling of `output_type`."""
     output_mode: Literal["tool", "native"] | None = None
     output_validators: Sequence[Callable[..., Any]] = ()
-    retries: int = 1
+    retries: int | None = 1
     """How often in a row the model may get a tool call or the answer wrong."""
 
     # Its limits, for each prompt.

@@ -11,8 +11,10 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
+from ..capabilities.masking import Masker
 from ..core.history import interrupted
 from ..core.response_writer import Draft, text_of
+from ..core.run import Run
 from ..messages import (
     ChainBroken,
     FunctionToolCallEvent,
@@ -149,3 +151,11 @@ class View:
                 passages.append((speaker := source, out := []))
             speaker.take(event, out)
         return passages
+
+
+def shown_answer(run: Run, shown: str) -> str:
+    """A finished run's text for viewers: what a validator made of it, unless a processor hid some."""
+    response = run.last_response()
+    if not response or shown != response.text or shown == run.output or not isinstance(run.output, str):
+        return shown
+    return Masker.of(run).text(run.output)

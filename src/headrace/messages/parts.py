@@ -97,9 +97,14 @@ class _ToolResult(Part, frozen=True):
 
     def model_response_str(self) -> str:
         """The content as the model reads it."""
-        if isinstance(self.content, str):
-            return self.content
-        return "" if self.content is None else msgspec.json.encode(self.content, enc_hook=to_plain).decode()
+        content = to_plain(self.content)
+        return (
+            content
+            if isinstance(content, str)
+            else ""
+            if content is None
+            else msgspec.json.encode(content).decode()
+        )
 
 
 class ToolReturnPart(_ToolResult, frozen=True, tag="tool-return"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -59,4 +60,9 @@ def to_plain(value: object) -> Any:
         return value
     from pydantic_core import to_jsonable_python
 
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", serialize_unknown=True)
+    plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", serialize_unknown=True)
+    try:
+        msgspec.json.encode(plain)
+    except UnicodeEncodeError:
+        return json.loads(well_formed(json.dumps(plain, ensure_ascii=False)))
+    return plain

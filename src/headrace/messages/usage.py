@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from .record import Record
 
 
@@ -21,6 +23,7 @@ class RequestUsage(Record, frozen=True):
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    @lru_cache(maxsize=1024)  # noqa: B019 - a session asks again whenever it shows the same request.
     def cost(self, model: str | None, provider: str | None) -> float | None:
         """US dollars by the `genai-prices` table, or None if it does not list the model."""
         if not model or not provider:

@@ -64,7 +64,7 @@ class Realtime:
             yield session
             await session.close()
             await asyncio.wait([run.task])
-            if not session._reported:
+            if not run.error_was_raised:
                 session._raise_failure()
 
 
@@ -112,7 +112,6 @@ class RealtimeSession:
         self._run = Run(
             config, [], history=history, log=self._views, usage=usage, steps=self._call.take_steps
         )
-        self._reported = False
 
     # Speaking.
 
@@ -154,7 +153,7 @@ class RealtimeSession:
         try:
             self._dialogue().respond()
         except UsageLimitExceeded as error:
-            self._reported = True
+            self._run.error_was_raised = True
             self._call.end(error)
             raise
         await self._call.flush()
@@ -235,5 +234,5 @@ class RealtimeSession:
         run = self._run
         aborted = RunCancelled(messages=self.all_messages()) if run.outcome == "aborted" else None
         if error := run.error or self._call.error or aborted:
-            self._reported = True
+            run.error_was_raised = True
             raise error

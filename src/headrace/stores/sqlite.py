@@ -128,8 +128,8 @@ class SQLiteStore(Store):
             number, holder, _ = self._row(info.session_id)
             if holder != self._file.token:
                 raise not_claimed(info.session_id)
-            row = info.modified, msgspec.json.encode(info), number
-            db.execute("UPDATE sessions SET modified = ?, info = ? WHERE number = ?", row)
+            row = info.cwd, info.modified, msgspec.json.encode(info), number
+            db.execute("UPDATE sessions SET cwd = ?, modified = ?, info = ? WHERE number = ?", row)
             db.executemany(
                 "INSERT INTO events VALUES (?, ?, ?)", [(number, e.cursor, e.data) for e in events]
             )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import os
+import re
 from typing import Any, Literal
 
 from ..core.context import RunContext
@@ -40,11 +42,15 @@ class BackgroundTasks:
     def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation
         self._commands: dict[str, Command] = {}
+        # After a resume, an id in the history must not come to mean another command.
+        results = (getattr(part, "content", None) for each in conversation.messages for part in each.parts)
+        earlier = (re.match(r"Started task_(\d{1,9})\.", text) for text in results if isinstance(text, str))
+        self._numbers = itertools.count(max((int(match[1]) for match in earlier if match), default=0) + 1)
 
     def start(self, ctx: RunContext[Any], script: str, timeout: float | None, description: str) -> str:
         if sum(not command.ended.done() for command in self._commands.values()) >= MAX_RUNNING_TASKS:
             raise ToolError(f"{MAX_RUNNING_TASKS} tasks are running already. Stop one first.")
-        task_id = f"task_{len(self._commands) + 1}"
+        task_id = f"task_{next(self._numbers)}"
         command = self._commands[task_id] = Command(script, ctx.conversation.cwd, _environment(ctx), timeout)
         call_id = ctx.tool_call_id
 

@@ -65,6 +65,15 @@ class Command:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+        # If we die, its input ends, and it kills the command that we can no longer report on.
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self._process.pid}"],
+            env={},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         assert self._process.stdout
         self._pipe = self._process.stdout
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -134,6 +143,13 @@ class Command:
                 while not condition():
                     await self._changed.wait()
 
+    def _end_processes(self) -> bool:
+        with self._watchdog:
+            try:
+                return end_processes(self._process)
+            finally:
+                self._watchdog.kill()
+
     async def _live(self, timeout: float | None) -> None:
         exited = asyncio.create_task(in_thread(self._process.wait))
         exited.add_done_callback(self._changed.wake)
@@ -144,7 +160,7 @@ class Command:
             if not self.stopped:
                 await self._until(lambda: self._pipe.closed, GRACE_FOR_OUTPUT)
         finally:
-            ending = asyncio.create_task(in_thread(end_processes, self._process))
+            ending = asyncio.create_task(in_thread(self._end_processes))
             try:
                 await join([ending, exited])
                 self._left_processes = ending.result()

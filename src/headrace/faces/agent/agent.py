@@ -164,8 +164,11 @@ class Agent(Generic[DepsT, OutputT]):
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(f"A run takes no argument {min(unknown)!r}")
         capabilities = list(config.capabilities)
-        own = len(own_capabilities(self.options))
-        capabilities[own:own] = options.get("capabilities") or ()
+        own = len(own_capabilities(self.options.capabilities))
+        added = listed(options.get("capabilities"))
+        if own_capabilities(added) != added:
+            raise UserError("Give Permissions to the agent, not to one run")
+        capabilities[own:own] = added
         if handler := options.get("event_stream_handler"):
             capabilities.insert(0, ProcessEventStream(handler))
         output_type, output = options.get("output_type"), config.output

@@ -32,7 +32,7 @@ class _StreamingNode(msgspec.Struct, eq=False, kw_only=True):
         """Take this step now, and read its events as they leave the chain."""
         stream: AgentStream[Any] = AgentStream(self._owner._begin(self))
         yield stream
-        if isinstance(self, CallToolsNode):
+        if isinstance(self, CallToolsNode) or self._owner._run.error:
             async for _ in stream:
                 pass
 

@@ -11,12 +11,15 @@ from msgspec.structs import replace
 
 from ...core.response_writer import text_buffer
 from ...core.run import Run
+from ...core.tasks import Signal
 from ...exceptions import ModelRetry, UserError
 from ...messages import (
     AgentStreamEvent,
     FinalResultEvent,
+    FunctionToolCallEvent,
     LifecycleEvent,
     LogEvent,
+    ModelResponseRejectedEvent,
     PartDeltaEvent,
     PartStartEvent,
     Retracted,
@@ -26,10 +29,10 @@ from ...messages import (
     TextPartDelta,
     ToolCallPart,
     ToolCallPartDelta,
-    TurnEnd,
     TurnStart,
 )
 from ...messages.record import Record
+from ..view import shown_answer
 from .results import OutputT, RunView
 
 
@@ -53,6 +56,7 @@ class Feed:
         self.whole = text_buffer()
         self.unread: list[str | Restart] | None = []
         """None while the caller is reading something else."""
+        self.subscribed = False
 
     def add(self, chunk: str) -> None:
         if chunk:
@@ -65,6 +69,22 @@ class Feed:
         if self.unread is not None:
             self.unread.append(self.start)
 
+    def retract(self) -> None:
+        while self.unread and isinstance(self.unread[-1], str):
+            self.unread.pop()
+        self.restart()
+
+    def subscribe(self) -> list[str | Restart]:
+        """A reader that comes late starts with all of the current candidate."""
+        if self.unread is None or self.subscribed:
+            self.unread = [self.start, self.whole.getvalue()]
+        self.subscribed = True
+        return self.unread
+
+    def mute(self) -> None:
+        if not self.subscribed:
+            self.unread = None
+
 
 class Reader:
     """Reads a run's log one event at a time, as far as the next pause or the end."""
@@ -74,19 +94,29 @@ class Reader:
         self.pending: list[LogEvent] = []  # Newest first.
         self.paused = False
         self.ended = False
+        self.stopped_by_caller = False
+        self._reading = False
+        self._has_read = Signal()
 
     async def fill(self) -> bool:
-        """Whether there is an event to take. At the end of a failed run, it raises the error."""
-        if not self.pending and not self.paused and not self.ended:
-            self.run.log.release()
-            self.pending = (await self.run.log.read(hold=self.run.stepwise))[::-1]
-            self.ended = not self.pending
-        if self.ended:
+        """Whether there is more to come. At the end of a failed run, it raises the error."""
+        if self._reading:
+            await self._has_read.wait()  # Another task reads for both.
+        elif not self.pending and not self.paused and not self.ended:
+            self._reading = True
+            try:
+                self.run.log.release()
+                self.pending = (await self.run.log.read(hold=self.run.stepwise))[::-1]
+                self.ended = not self.pending
+            finally:
+                self._reading = False
+                self._has_read.wake()
+        if self.ended and not self.stopped_by_caller:
             await self.run.result()
         return not self.paused and not self.ended
 
-    def take(self) -> LogEvent:
-        event = self.pending.pop()
+    def take(self) -> LogEvent | None:
+        event = self.pending.pop() if self.pending else None
         if type(event) is StepPause:
             self.paused = True
         elif type(event) is RunEnd:
@@ -110,9 +140,9 @@ class AgentStream(RunView, Generic[OutputT]):
         return self
 
     async def __anext__(self) -> AgentStreamEvent:
-        self._shown.unread = self._raw.unread = None
+        self._mute_unread_feeds()
         while await self._reader.fill():
-            if not isinstance(event := self._absorb(), LifecycleEvent):
+            if (event := self._absorb()) and not isinstance(event, LifecycleEvent):
                 return event
         raise StopAsyncIteration
 
@@ -128,7 +158,9 @@ class AgentStream(RunView, Generic[OutputT]):
         if not output.allows_text:
             raise UserError("stream_text() needs text output. For this agent, use stream_output().")
         if delta and output.validators and not self._run.stepwise and not self._reader.ended:
-            self._held, self._shown.unread = [self._shown.whole.getvalue()], []
+            self._held = [self._shown.whole.getvalue()]
+            self._shown.retract()
+            self._shown.unread = []
         text = shown = ""
         async for group in self._groups(self._shown, debounce_by):
             if delta:
@@ -162,7 +194,7 @@ class AgentStream(RunView, Generic[OutputT]):
                 except ModelRetry:
                     continue
                 yield latest
-        if self._reader.ended and latest != self._run.output:
+        if self._run.outcome == "finished" and self._reader.ended and latest != self._run.output:
             yield self._run.output
 
     def _new_snapshots(self) -> Any:
@@ -170,12 +202,13 @@ class AgentStream(RunView, Generic[OutputT]):
 
         return Snapshots(self._run.config.output)
 
+    def _mute_unread_feeds(self) -> None:
+        self._shown.mute()
+        self._raw.mute()
+
     async def _groups(self, feed: Feed, debounce_by: float | None) -> AsyncIterator[list[str | Restart]]:
-        unread: list[str | Restart] = (
-            [feed.start, feed.whole.getvalue()] if feed.unread is None else feed.unread
-        )
-        self._shown.unread = self._raw.unread = None
-        feed.unread = unread
+        unread = feed.subscribe()
+        self._mute_unread_feeds()
         more = True
         while more or unread:
             while not unread and (more := await self._absorb_batch()):
@@ -192,7 +225,6 @@ class AgentStream(RunView, Generic[OutputT]):
             else:
                 for item in group:
                     yield [item]
-        feed.unread = None
 
     async def _absorb_batch(self) -> bool:
         reader = self._reader
@@ -202,7 +234,7 @@ class AgentStream(RunView, Generic[OutputT]):
             self._absorb()
         return True
 
-    def _absorb(self) -> LogEvent:
+    def _absorb(self) -> LogEvent | None:
         event = self._reader.take()
         if type(event) is PartDeltaEvent:
             if type(event.delta) is TextPartDelta:
@@ -211,14 +243,19 @@ class AgentStream(RunView, Generic[OutputT]):
             self._absorb_raw(event.events)
         elif type(event) is PartStartEvent and isinstance(event.part, TextPart):
             self._show(event.part.content)
-        elif type(event) is TurnStart or type(event) is Retracted:
+        elif type(event) is Retracted or type(event) is ModelResponseRejectedEvent:
+            self._held = None if self._held is None else []
+            self._shown.retract()
+        elif type(event) is TurnStart or type(event) is FunctionToolCallEvent:
+            # The call says so too, since a processor can hold content back until after its turn.
             self._held = None if self._held is None else []
             self._shown.restart()
+        elif type(event) is RunEnd and event.outcome == "finished" and self._held is not None:
+            self._shown.restart()
+            self._shown.add(shown_answer(self._run, "".join(self._held)))
+        if type(event) is Retracted or type(event) is TurnStart:
             self._raw.restart()
             self._answer_part = None
-        elif type(event) is TurnEnd and self._held:
-            self._shown.whole = text_buffer()
-            self._shown.add("".join(self._held))
         return event
 
     def _show(self, chunk: str) -> None:
@@ -260,14 +297,15 @@ class StreamedRunResult(AgentStream[OutputT]):
             pass
 
     async def get_output(self) -> OutputT:
-        self._shown.unread = self._raw.unread = None
+        self._mute_unread_feeds()
         while await self._absorb_batch():
             pass
-        output: OutputT = self._run.output
+        output: OutputT = await self._run.result()
         return output
 
     async def cancel(self) -> None:
-        """Stop the run. The history keeps what was produced."""
+        """Stop the run, which ends the streams quietly. The history keeps what was produced."""
+        self._reader.stopped_by_caller = True
         await self._run.aclose()
 
     @property

@@ -16,7 +16,7 @@ from ...core.tasks import stop
 from ...exceptions import HeadraceError, UserError
 from ...messages import BinaryContent, ImageUrl, UserContent
 from ...stores import open_store
-from ..assemble import cwd_of, model_of
+from ..assemble import model_of
 from ..options import AgentOptions
 from ..session.engine import Engine
 from .messages import Message, ResultMessage
@@ -45,7 +45,11 @@ async def query(
         yield translator.init()
         series = isinstance(prompt, AsyncIterable)
         async for each in prompt if isinstance(prompt, AsyncIterable) else _just(prompt):
-            ticket = engine.submit(_content(each))
+            try:
+                ticket = engine.submit(_content(each))
+            except (HeadraceError, TypeError, ValueError) as error:
+                yield _failure(engine.session_id, error)
+                break
             if options.abort_event and not watchers:
                 watchers.append(asyncio.create_task(_abort_on(options.abort_event, engine)))
             while not ticket.outcome:
@@ -82,16 +86,20 @@ async def _just(prompt: Prompt) -> AsyncIterator[Prompt]:
 
 def _failure_to_open(options: AgentOptions, error: HeadraceError) -> list[Message]:
     session_id, model = options.resume or options.session_id or "", model_of(options)
-    known = {"cwd": str(cwd_of(options)), "model": model if isinstance(model, str) else model.model_name}
+    known = {"cwd": str(options.cwd or "."), "model": model if isinstance(model, str) else model.model_name}
     mode = options.permission_mode or "default"
     return [
         system_message(
             "init", session_id, str(uuid4()), **known, tools=[], mcp_servers=[], permissionMode=mode
         ),
-        ResultMessage(
-            "error_during_execution", 0, 0, True, 0, session_id, errors=[str(error)], uuid=str(uuid4())
-        ),
+        _failure(session_id, error),
     ]
+
+
+def _failure(session_id: str, error: Exception) -> ResultMessage:
+    return ResultMessage(
+        "error_during_execution", 0, 0, True, 0, session_id, errors=[str(error)], uuid=str(uuid4())
+    )
 
 
 def _content(prompt: Prompt) -> str | Sequence[UserContent]:

@@ -14,10 +14,10 @@ from ... import messages as m
 from ...core.response_writer import text_of
 from ...core.usage import RunUsage
 from ...exceptions import OutputRetriesExceeded, UsageLimitExceeded
-from ...messages.record import to_plain, well_formed
+from ...messages.record import to_plain
 from ..session.engine import Engine, Ticket
 from ..session.narrator import describe
-from ..view import PartCut, Passage, Speaker
+from ..view import PartCut, Passage, Speaker, shown_answer
 from .messages import (
     AssistantMessage,
     ContentBlock,
@@ -57,7 +57,9 @@ class Response(msgspec.Struct):
     id: str = ""
     model: str = ""
     end: m.ModelCallEnd | None = None
-    streaming: set[int] = set()
+    begun: set[int] = set()
+    doubtful: list[m.PartEndEvent | PartCut] = []
+    """Text that is the structured answer, unless a tool call follows."""
     held: list[AssistantMessage] = []
     """The latest block waits to learn whether it is the last, which is only sent once it is stored."""
     cut: list[AssistantMessage] = []
@@ -109,7 +111,7 @@ class Translator:
             for event in events:
                 if type(event) is not m.PartDeltaEvent:
                     self._translate(event, speaker, response)
-                elif event.index in response.streaming:
+                elif self._partial and event.index in response.begun:
                     self._stream_delta(event.index, event.delta, speaker)
         if settled := self._engine.settled:
             out += [self._result(ticket) for ticket in settled]
@@ -135,42 +137,40 @@ class Translator:
             fields |= {"agent_id": speaker.agent_id, "parent_tool_use_id": speaker.parent_tool_use_id}
         self._out.append(system_message(subtype, self._session_id, self._uuid(), **fields))
 
-    def _is_the_value(self, part: m.ModelResponsePart, speaker: Speaker) -> bool:
+    def _may_be_the_value(self, part: m.ModelResponsePart, speaker: Speaker) -> bool:
         """A structured answer can come as text, and it appears only in the result."""
         hidden = self._structured and not speaker.agent_id and isinstance(part, m.TextPart)
-        return hidden and text_of(part).lstrip()[:1] in "{[`"
+        return hidden and text_of(part).lstrip()[:1] in ("", "{", "[", "`")
 
     def _start_block(
         self, index: int, part: m.ModelResponsePart, speaker: Speaker, response: Response
     ) -> None:
         self._release(response)
-        if (
-            not self._partial
-            or not isinstance(part, m.TextPart | m.ThinkingPart)
-            or self._is_the_value(part, speaker)
-        ):
+        if not isinstance(part, m.TextPart | m.ThinkingPart):
             return
-        response.streaming.add(index)
-        response.shown = True
-        block = {"type": part.part_kind, part.part_kind: ""}
-        self._stream({"type": "content_block_start", "index": index, "content_block": block}, speaker)
-        if part.content:
-            kind = m.TextPartDelta if isinstance(part, m.TextPart) else m.ThinkingPartDelta
-            self._stream_delta(index, kind(part.content), speaker)
+        response.begun.add(index)
+        if self._partial:
+            response.shown = True
+            block = {"type": part.part_kind, part.part_kind: ""}
+            self._stream({"type": "content_block_start", "index": index, "content_block": block}, speaker)
+            if part.content:
+                kind = m.TextPartDelta if isinstance(part, m.TextPart) else m.ThinkingPartDelta
+                self._stream_delta(index, kind(part.content), speaker)
 
     def _end_block(self, event: m.PartEndEvent | PartCut, speaker: Speaker, response: Response) -> None:
-        part = event.part
-        if event.index in response.streaming:
-            response.streaming.remove(event.index)
-            self._stream({"type": "content_block_stop", "index": event.index}, speaker)
-        block: ContentBlock
+        index, part = event.index, event.part
+        if not isinstance(part, m.TextPart | m.ThinkingPart):
+            return
+        if index not in response.begun:
+            self._start_block(index, part, speaker, response)
+        response.begun.remove(index)
+        if self._partial:
+            self._stream({"type": "content_block_stop", "index": index}, speaker)
+        block: ContentBlock = TextBlock(part.content)
         if isinstance(part, m.ThinkingPart):
             block = ThinkingBlock(part.content, part.signature or "")
-        elif isinstance(part, m.TextPart) and not self._is_the_value(part, speaker):
-            block = TextBlock(part.content)
-            response.texts.append(part.content)
         else:
-            return
+            response.texts.append(part.content)
         (response.cut if type(event) is PartCut else response.held).append(
             self._message(block, speaker, response)
         )
@@ -195,9 +195,7 @@ class Translator:
             response.held, response.shown = [], True
 
     def _tool_result(self, result: m.ToolReturnPart, speaker: Speaker) -> None:
-        block = ToolResultBlock(
-            result.tool_call_id, well_formed(result.model_response_str()), result.outcome != "success"
-        )
+        block = ToolResultBlock(result.tool_call_id, result.model_response_str(), result.outcome != "success")
         self._out.append(
             UserMessage(
                 [block],
@@ -216,11 +214,17 @@ class Translator:
     def _translate(self, event: m.LogEvent, speaker: Speaker, response: Response) -> None:
         mask = self._engine.mask
         match event:
-            case m.PartStartEvent(index, part):
+            case m.PartStartEvent(index, part) if not self._may_be_the_value(part, speaker):
                 self._start_block(index, part, speaker, response)
-            case m.PartEndEvent() | PartCut():
-                self._end_block(event, speaker, response)
+            case m.PartEndEvent(index, part) | PartCut(index, part):
+                if index not in response.begun and self._may_be_the_value(part, speaker):
+                    response.doubtful.append(event)
+                else:
+                    self._end_block(event, speaker, response)
             case m.FunctionToolCallEvent(call):
+                while response.doubtful:
+                    self._end_block(response.doubtful.pop(0), speaker, response)
+                response.texts = []  # Not the answer, even if a processor held it back until the last turn.
                 block = ToolUseBlock(call.tool_call_id, call.tool_name, call.args_as_dict())
                 response.held.append(self._message(block, speaker, response))
             case m.FunctionToolResultEvent(result):
@@ -228,6 +232,7 @@ class Translator:
                 self._tool_result(result, speaker)
             case m.TurnStart():
                 response.id, response.texts, response.shown, response.end = self._uuid(), [], False, None
+                response.doubtful = []
             case m.ModelCallStart(_, model):
                 response.model = model
             case m.ModelCallEnd():
@@ -239,11 +244,11 @@ class Translator:
                 self._release(response)
                 if outcome == "aborted":  # A stop keeps the partial reply, but a failure gives no answer.
                     self._out += [replace(message, stop_reason="interrupted") for message in response.cut]
-            case m.Retracted(reason):
+            case m.Retracted(reason) | m.ModelResponseRejectedEvent(reason=reason):
                 if response.shown:
                     self._system("retracted", speaker, message_id=response.id, reason=mask(reason))
                 response.id, response.shown = self._uuid(), False
-                response.held, response.cut, response.texts = [], [], []
+                response.held, response.cut, response.texts, response.doubtful = [], [], [], []
             case m.ModelCallRetry(model, attempt, max_retries, delay, error, status):
                 retry = {
                     "attempt": attempt,
@@ -307,9 +312,7 @@ class Translator:
             if self._structured or not isinstance(run.output, str):
                 result.structured_output = run.output
             else:
-                # What a validator or a capability made of the text never went through the chain.
-                changed = (raw := run.last_response()) and raw.text != run.output
-                result.result = self._engine.mask(run.output) if changed else "".join(main.texts)
+                result.result = shown_answer(run, "".join(main.texts))
         else:
             result.subtype, result.stop_reason = _error_subtype(error), None if error else "interrupted"
             result.errors = [

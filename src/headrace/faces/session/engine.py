@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
+import copy
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from typing import Literal, Self, TypeAlias
 from uuid import uuid4
 
@@ -22,10 +21,10 @@ from ...core.conversation import Conversation
 from ...core.log import Log
 from ...core.model import Model, ModelSettings
 from ...core.run import Run
-from ...core.store import SessionInfo, Store
+from ...core.store import Store
 from ...core.tasks import join
 from ...core.usage import RunUsage
-from ...exceptions import SessionBusy, StoreError, UserError
+from ...exceptions import StoreError, UserError
 from ...messages import payloads as p
 from ...messages.parts import user_prompt_part
 from ...messages.record import well_formed
@@ -34,7 +33,7 @@ from ..options import AgentOptions
 from ..view import Passage, Speaker, View
 from .events import SessionEvent
 from .narrator import Narrator, announce, describe
-from .opening import claim_session
+from .opening import claim_session, in_its_folder, note_closing
 from .recorder import Recorder
 from .recovery import loose_ends
 from .stored import Queued, Settled, read_events, read_history
@@ -44,7 +43,6 @@ Mode: TypeAlias = Literal["enqueue", "immediate"]
 MAX_PENDING = 1000
 
 _OUR_OWN = frozenset([m.ModelCallEnd, m.PromptSteered, m.TaskChanged, m.RunEnd])
-_closing: set[asyncio.Task[list[Passage]]] = set()
 
 
 class Nudge(m.LifecycleEvent, frozen=True, tag="nudge"):
@@ -70,7 +68,12 @@ class Engine:
         self, options: AgentOptions, recorder: Recorder, exits: AsyncExitStack, listened: bool
     ) -> None:
         self.options = options
-        self.config = assemble(options)
+        self.config = config = assemble(options)
+        # The caller's policy may serve other sessions, whose mode must not change with this one's.
+        *others, policy = config.capabilities
+        assert isinstance(policy, Permissions)
+        self._policy = copy.copy(policy)
+        config.capabilities = [*others, self._policy]
         self.recorder = recorder
         self.session_id = recorder.info.session_id
         self.conversation = Conversation(self.session_id, self.config.cwd)
@@ -78,6 +81,7 @@ class Engine:
         self.settled: list[Ticket] = []
         """Prompts whose outcome the driver has yet to pass on."""
         self.closing = False
+        self._broken_down = False
         self._exits = exits
         self._listened = listened
         self._log: Log[m.LogEvent] = Log()
@@ -91,7 +95,6 @@ class Engine:
         self._usage = RunUsage()
         self._api_seconds = 0.0
         self._opened = datetime.now(UTC)
-        self._save_timer: asyncio.TimerHandle | None = None
         self._closed: asyncio.Task[list[Passage]] | None = None
 
     # Opening.
@@ -105,11 +108,10 @@ class Engine:
             assemble(options)  # A mistake in the options must not leave an empty session behind.
         async with AsyncExitStack() as exits:
             await exits.enter_async_context(store)
-            recorder = Recorder(store, info := await _claim(store, options, user))
+            recorder = Recorder(store, info := await claim_session(store, options, user))
             exits.push_async_callback(recorder.close)
-            if options.cwd is None and Path(info.cwd).is_dir():
-                options = dataclasses.replace(options, cwd=info.cwd)
-            engine = cls(options, recorder, exits, listened)
+            engine = cls(in_its_folder(options, info), recorder, exits, listened)
+            recorder.update(cwd=str(engine.config.cwd))
             await engine._begin(crashed=not info.closed, resumed=info.cursor > 0)
             engine._exits = exits.pop_all()
         return engine
@@ -156,6 +158,7 @@ class Engine:
                 announce(self.recorder, queued.prompt, "queued", self.mask)
                 unanswered.append(id)
             recorder.remember(Queued(queued.prompt, carried=True))
+        recorder.add(p.SessionBackgroundTasksChangedData([]))
         if unanswered:
             recorder.add(
                 p.SessionErrorData("interrupted", "The process that was answering this prompt died.")
@@ -188,17 +191,21 @@ class Engine:
             raise UserError(f"{MAX_PENDING} prompts are waiting already")
         ticket = Ticket(id := str(uuid4()), user_prompt_part(prompt, id))
         self.recorder.remember(Queued(ticket.prompt))
-        if self.run is None:
+        if not self.busy:
             self._start(ticket, "idle")
         else:
-            if mode == "immediate":
+            if mode == "immediate" and self.run:
                 self._steering[id] = ticket
                 self.conversation.steering.append(ticket.prompt)
             else:
-                self._queue.append(ticket)
+                (self._queue.appendleft if mode == "immediate" else self._queue.append)(ticket)
             self.recorder.add(p.PendingMessagesModifiedData(self.pending))
         self.nudge()
         return ticket
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.run or self._queue)
 
     @property
     def pending(self) -> int:
@@ -221,19 +228,16 @@ class Engine:
 
     def set_permission_mode(self, mode: PermissionMode) -> None:
         """From the next tool call on."""
-        for capability in self.conversation.capabilities:
-            if isinstance(capability, Permissions):
-                capability.mode = mode
+        self._policy.mode = mode
 
     def nudge(self) -> None:
         self._log.append(Nudge())
 
     def _start(self, ticket: Ticket, delivery: Literal["idle", "queued"]) -> None:
         announce(self.recorder, ticket.prompt, delivery, self.mask)
-        prompts, self._carried = [*self._carried, ticket.prompt], []
         self.run = ticket.run = run = Run(
             self.config,
-            prompts,
+            [*self._carried, ticket.prompt],
             conversation=self.conversation,
             log=self._log,
             streaming="on" if self.options.include_partial_messages else "if-possible",
@@ -262,6 +266,9 @@ class Engine:
     async def advance(self) -> list[Passage]:
         """Take the next batch, and store what must be stored. The driver then calls `recorder.publish()`."""
         recorder = self.recorder
+        if self._queue and not self.run:
+            # Only now, so that a handler that aborts on the last prompt's events cannot stop this one.
+            self._start(self._next_in_queue(), "queued")
         batch = await self._log.read(hold=True)
         try:
             passages = self._translate(batch)
@@ -269,19 +276,18 @@ class Engine:
                 return passages if await self._save() else []
         finally:
             self._log.release()
-        if not self._save_timer and recorder.has_unsaved:
-            self._save_timer = asyncio.get_running_loop().call_later(
-                recorder.store.write_delay, self._save_soon
-            )
+        recorder.save_later()
         return passages
 
-    def _save_soon(self) -> None:
-        self._save_timer = None
-        self.recorder.due = True
-        self.nudge()
-
     def _translate(self, batch: list[m.LogEvent]) -> list[Passage]:
-        passages = self._view.read(batch)
+        try:
+            return self._narrate(self._view.read(batch))
+        except Exception as error:  # Such as an event of the user's own that cannot be made into JSON.
+            self.recorder.failure = StoreError(f"An event could not be recorded: {error!r}")
+            self.recorder.failure.__cause__ = error
+            return []
+
+    def _narrate(self, passages: list[Passage]) -> list[Passage]:
         for speaker, events in passages:
             narrator = self._narrators.get(speaker) or self._narrators.setdefault(
                 speaker, self._new_narrator(speaker)
@@ -313,24 +319,25 @@ class Engine:
 
     def _conclude(self, run: Run, outcome: m.Outcome, reply: SessionEvent | None) -> None:
         self.run = None
-        self.recorder.remember(Settled([prompt.id for prompt in run.prompts if prompt.id]))
+        if len(self.conversation.messages) > run.first_new_message:
+            self.recorder.remember(Settled([prompt.id for prompt in self._carried if prompt.id]))
+            self._carried = []
         self._settle(self._active, outcome, run.error, reply)
         # Steering that came too late goes first.
         self._queue.extendleft(reversed(self._steering.values()))
         self._steering, self._active = {}, []
         self.conversation.steering.clear()
-        while self._queue and not self.run:
-            ticket = self._queue.popleft()
-            self.recorder.add(p.PendingMessagesModifiedData(self.pending))
-            if self.closing:
-                announce(self.recorder, ticket.prompt, "queued", self.mask)
-                self._settle([ticket], outcome := "aborted")
-            else:
-                self._start(ticket, "queued")
-        if not self.run:
-            self.recorder.update(
-                idle_cursor=self.recorder.add(p.SessionIdleData(outcome == "aborted")).cursor
-            )
+        self._idle_if_done(outcome)
+
+    def _next_in_queue(self) -> Ticket:
+        ticket = self._queue.popleft()
+        self.recorder.add(p.PendingMessagesModifiedData(self.pending))
+        return ticket
+
+    def _idle_if_done(self, outcome: m.Outcome) -> None:
+        if not self.busy:
+            idle = self.recorder.add(p.SessionIdleData(aborted=outcome == "aborted"))
+            self.recorder.update(idle_cursor=idle.cursor)
 
     def _settle(
         self,
@@ -367,7 +374,7 @@ class Engine:
         return True
 
     async def _break_down(self, error: StoreError) -> None:
-        self.closing = True
+        self.closing = self._broken_down = True
         if run := self.run:
             await run.stop()
         unseen = [*self.settled, *self._active, *self._steering.values(), *self._queue]
@@ -384,9 +391,8 @@ class Engine:
         self.closing = True
         self.abort()
         if not self._closed:
-            _closing.add(closed := asyncio.create_task(self._close()))
-            closed.add_done_callback(_closing.discard)
-            self._closed = closed
+            self._closed = asyncio.create_task(self._close())
+            note_closing(self._closed)
         await join([self._closed])
         return [] if self._closed.cancelled() else self._closed.result()
 
@@ -403,25 +409,15 @@ class Engine:
                 self.nudge()
                 passages = self._translate(await self._log.read())
                 self._log.close()
-                if self._save_timer:
-                    self._save_timer.cancel()
+                while self._queue:
+                    announce(recorder, (ticket := self._next_in_queue()).prompt, "queued", self.mask)
+                    self._settle([ticket], "aborted")
+                    self._idle_if_done("aborted")
                 ending: Literal["error", "routine"] = "error" if recorder.failure else "routine"
                 began = int(self._opened.timestamp() * 1000)
                 recorder.add(p.SessionShutdownData(ending, began, timedelta(seconds=self._api_seconds)))
                 recorder.add(p.SessionBackgroundTasksChangedData([]))
                 recorder.update(closed=True, idle_cursor=recorder.cursor)
-                if not recorder.failure and not await self._save():
+                if not self._broken_down and not await self._save():
                     passages = []
         return passages
-
-
-async def _claim(store: Store, options: AgentOptions, user: str | None) -> SessionInfo:
-    try:
-        return await claim_session(store, options, user)
-    except SessionBusy:
-        # After a `break`, asyncio closes a `query()` a few turns of the loop later. Let that finish.
-        for _ in range(3):
-            await asyncio.sleep(0)
-        if closing := [task for task in list(_closing) if task.get_loop() is asyncio.get_running_loop()]:
-            await asyncio.wait(closing)
-        return await claim_session(store, options, user)

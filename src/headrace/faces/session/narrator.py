@@ -14,7 +14,7 @@ from ... import messages as m
 from ...core.response_writer import text_of
 from ...exceptions import HeadraceError, ModelError
 from ...messages import payloads as p
-from ...messages.record import Record, to_plain, well_formed
+from ...messages.record import Record, to_plain
 from ..view import PartCut, Speaker
 from .events import SessionEvent
 from .recorder import Recorder
@@ -168,7 +168,10 @@ class Narrator:
                 )
             case m.OutputToolCallEvent(call):
                 self.reply.texts += ["\n\n" if self.reply.texts else "", call.args_as_json_str()]
+            case m.ModelResponseRejectedEvent(reason=reason):
+                return self._retraction(reason)
             case m.FunctionToolResultEvent(result):
+                self._tell_reply()
                 self._tool_start(result.tool_call_id, result.tool_name)
                 self._started.remove(result.tool_call_id)
                 self._tool_calls += 1
@@ -209,11 +212,7 @@ class Narrator:
             case m.ModelCallEnd():
                 return self._usage(event)
             case m.Retracted(reason):
-                reply, self.reply, self.last_message = self.reply, Reply(), None
-                if reply.message_id or reply.reasoning_id or reply.calls:
-                    return p.AssistantMessageRetractedData(
-                        reply.message_id, reply.reasoning_id, self._mask(reason)
-                    )
+                return self._retraction(reason)
             case m.ToolsStart():
                 self._tell_reply()
                 self._recorder.due = True  # No tool may run before the call to it is stored.
@@ -245,6 +244,12 @@ class Narrator:
             case m.RunEnd(outcome):
                 self._tell_reply()
                 return self._subagent_end(outcome)
+        return None
+
+    def _retraction(self, reason: str) -> Record | None:
+        reply, self.reply, self.last_message = self.reply, Reply(), None
+        if reply.message_id or reply.reasoning_id or reply.calls:
+            return p.AssistantMessageRetractedData(reply.message_id, reply.reasoning_id, self._mask(reason))
         return None
 
     def _usage(self, event: m.ModelCallEnd) -> Record:
@@ -303,7 +308,7 @@ def describe(error: BaseException, mask: Callable[[str], str]) -> p.SessionError
 
 
 def tool_completion(result: m.ToolReturnPart) -> p.ToolExecutionCompleteData:
-    ids, text = (result.tool_call_id, result.tool_name), well_formed(result.model_response_str())
+    ids, text = (result.tool_call_id, result.tool_name), result.model_response_str()
     if result.outcome == "success":
         return p.ToolExecutionCompleteData(*ids, True, p.ToolResultContent(text))
     return p.ToolExecutionCompleteData(*ids, False, error=p.ErrorDetail(text, result.outcome))

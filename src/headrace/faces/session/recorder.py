@@ -48,6 +48,8 @@ class Recorder:
         self._unsaved: list[SessionEvent] = []
         self._history: list[HistoryRecord] = []
         self._writing: asyncio.Task[None] | None = None
+        self._writing_what_is_due = False
+        self._timer: asyncio.TimerHandle | None = None
         self._tail: list[SessionEvent] | None = None  # Kept only once there has been a viewer.
         self._published_cursor = self.cursor
         self._published = Signal()
@@ -92,9 +94,21 @@ class Recorder:
             raise self.failure
         self.due = self.due and self.has_unsaved
 
+    def save_later(self) -> None:
+        """For deltas, which are shown without waiting for it."""
+        if not self._timer and self.has_unsaved and not self.failure:
+            self._timer = asyncio.get_running_loop().call_later(self.store.write_delay, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        if self._writing:
+            self.save_later()
+        elif self.has_unsaved and not self.failure:
+            self._writing = asyncio.create_task(self._write())
+
     async def _write(self) -> None:
         events, history, self._unsaved, self._history = self._unsaved, self._history, [], []
-        self.due = False
+        self._writing_what_is_due, self.due = self.due, False
         self.update(cursor=self.cursor, modified=time.time())
         try:
             records = [msgspec.json.encode(record) for record in history]
@@ -102,12 +116,12 @@ class Recorder:
         except Exception as error:
             self.failure = error if isinstance(error, StoreError) else StoreError(f"Cannot store: {error!r}")
         finally:
-            self._writing = None
+            self._writing, self._writing_what_is_due = None, False
 
     @property
     def settled(self) -> bool:
         """Whether all that is fresh may be shown."""
-        return not (self.due or self._writing or self.failure)
+        return not (self.due or self._writing_what_is_due or self.failure)
 
     def publish(self) -> list[SessionEvent]:
         """Show viewers what was added since the last call, and return it."""
@@ -128,6 +142,8 @@ class Recorder:
             self._tail = []
 
     async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         await join([self._writing] if self._writing else [])
         with suppress(
             StoreError

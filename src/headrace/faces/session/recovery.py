@@ -20,6 +20,7 @@ class LooseEnds(msgspec.Struct):
 
     message_id: str | None = None
     text: list[str] = []
+    hooks: dict[str, str] = {}
     permissions: dict[str, str] = {}
     calls: dict[str, str] = {}
     started: set[str] = set()
@@ -37,6 +38,10 @@ class LooseEnds(msgspec.Struct):
                 self.calls |= {request.tool_call_id: request.name for request in requests or ()}
             case p.AssistantMessageRetractedData():
                 self.message_id = None
+            case p.HookStartData(invocation_id, hook_type):
+                self.hooks[invocation_id] = hook_type
+            case p.HookEndData(invocation_id):
+                self.hooks.pop(invocation_id, None)
             case p.PermissionRequestedData(request_id, request):
                 self.permissions[request_id] = request.tool_call_id
             case p.PermissionCompletedData(request_id):
@@ -59,6 +64,8 @@ class LooseEnds(msgspec.Struct):
     def closing_events(self) -> Iterable[Record]:
         if self.message_id:
             yield p.AssistantMessageData(self.message_id, "".join(self.text), finish_reason="interrupted")
+        for invocation_id, hook_type in self.hooks.items():
+            yield p.HookEndData(invocation_id, hook_type, False, p.ErrorDetail("It was interrupted."))
         for request_id, tool_call_id in self.permissions.items():
             yield p.PermissionCompletedData(request_id, tool_call_id, p.PermissionResult("cancelled"))
         for tool_call_id, name in self.calls.items():

@@ -102,7 +102,7 @@ class Session:
 
     @property
     def busy(self) -> bool:
-        return self._engine.run is not None
+        return self._engine.busy
 
     @property
     def closed(self) -> bool:

@@ -90,7 +90,10 @@ def _to_event(entry: Entry, base: int, after: int) -> SessionEvent:
     row = _decode_row(entry.data)
     kind, parent = SessionEventType(row.type), row.parent
     payload = PAYLOAD_OF.get(kind)
-    data = msgspec.convert(row.data, payload) if payload else RawSessionEventData(row.data)
+    try:
+        data = msgspec.convert(row.data, payload) if payload else RawSessionEventData(row.data)
+    except msgspec.ValidationError:  # One odd event must not make the whole session unreadable.
+        kind, payload, data = SessionEventType.UNKNOWN, None, RawSessionEventData(row.data)
     if row.chunks and payload:
         seen = bisect_right(row.offsets, after - (entry.cursor - row.offsets[-1]))
         data = replace(data, **{data.__struct_fields__[1]: "".join(row.chunks[seen:])})
