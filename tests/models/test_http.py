@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import random
 import socket
 import ssl
 import subprocess
 import sys
 import traceback
 import tracemalloc
+import zlib
+from contextlib import nullcontext
 
 import pytest
 import trustme
@@ -26,7 +29,7 @@ from headrace.exceptions import (
 from headrace.messages import ModelRequest, UserPromptPart
 from headrace.models import ModelInfo, ModelRequestParameters, ResponseWriter, infer_model, list_models
 from headrace.models.providers import PROVIDERS
-from tests.loopback import CUT, STALL, Head, Loopback, Pause, chunk, deltas, events, status, text
+from tests.loopback import CUT, STALL, Head, Loopback, Pause, chunk, deltas, events, finish, status, text
 from tests.models import samples
 from tests.models.reading import DIALECTS
 
@@ -397,3 +400,57 @@ def test_loops_come_and_go_with_no_warning():
         command = [sys.executable, "-W", "error", "-W", "ignore:unclosed event loop", "-c", PROGRAM]
         done = subprocess.run(command, env=os.environ | server.env, capture_output=True, text=True)
     assert (done.returncode, done.stderr, len(server.requests)) == (0, "", 8)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("ending", ["whole", "cut", "stall", "error"])
+async def test_a_live_stream_of_one_token_a_read(secure, ending, tmp_path, monkeypatch):
+    tls = private_tls(tmp_path / "authority.pem") if secure else None
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    last = {
+        "whole": finish(),
+        "cut": [CUT],
+        "stall": [STALL],
+        "error": events({"error": {"message": "Oops"}}),
+    }
+    reply = [step for each in [*deltas(*"abcdef"), *last[ending]] for step in (each, Pause(0.002))]
+    async with Loopback(default=reply, tls=tls) as server:
+        agent = Agent(server.model(), model_settings={"timeout": 0.3 if ending == "stall" else 30})
+        for _ in range(2):
+            async with agent.run_stream_events("go") as stream:
+                with nullcontext() if ending == "whole" else pytest.raises(ModelError):
+                    [event async for event in stream]
+            assert stream.response.text == "abcdef"
+        assert server.connections == (1 if ending == "whole" else 2)
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_a_live_stream_reads_the_same_however_the_socket_parts_its_chunks(seed):
+    rng, words = random.Random(seed), [f"w{n}é " for n in range(25)]
+    pieces, head = text(*words), b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n"
+    if seed % 4 == 0:
+        packer, head = zlib.compressobj(wbits=31), head + b"content-encoding: gzip\r\n"
+        pieces = [packer.compress(piece) + packer.flush(zlib.Z_SYNC_FLUSH) for piece in pieces] + [
+            packer.flush()
+        ]
+    reads = [head + b"\r\n"]
+    for frame in [b"%x\r\n%b\r\n" % (len(piece), piece) for piece in [*pieces, b""]]:
+        cut = rng.choice([0, 0, 0, 0, 1, 4, len(frame) - 2, rng.randrange(len(frame))])
+        reads += [frame[:cut], frame[cut:]] if rng.random() < 0.9 else [reads.pop() + frame]
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        for data in reads:
+            writer.write(data)
+            for _ in range(3):
+                await asyncio.sleep(0)
+        await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        model = infer_model(
+            "openai-chat:test", base_url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        )
+        async with Agent(model, request_retries=0).run_stream("go") as result:
+            assert "".join([each async for each in result.stream_text(delta=True)]) == "".join(words)
+        await model.release()

@@ -33,13 +33,16 @@ class Log(Generic[T]):
             self.unread.append(event)
             self._appended.wake()
 
-    async def write(self, events: Iterable[T]) -> None:
-        """Append, then wait if the reader has fallen behind."""
+    def extend(self, events: Iterable[T]) -> None:
         if not self.closed:
             self.unread += events
             self._appended.wake()
-            if len(self.unread) > SLACK:
-                await self.drained()
+
+    async def write(self, events: Iterable[T]) -> None:
+        """Append, then wait if the reader has fallen behind."""
+        self.extend(events)
+        if len(self.unread) > SLACK:
+            await self.drained()
 
     async def drained(self) -> None:
         """Wait until the reader has taken everything."""

@@ -143,7 +143,12 @@ class ModelCall:
 
     def _new_writer(self, model: Model, parameters: ModelRequestParameters) -> ResponseWriter:
         origin = EventOrigin(self.run.id, self.run.ctx.run_step, self.attempt)
-        return ResponseWriter(model.model_name, model.system, self._send, parameters, origin)
+        writer = ResponseWriter(model.model_name, model.system, self._send, parameters, origin)
+        writer.offer = self._offer
+        return writer
+
+    def _offer(self, events: list[AgentStreamEvent]) -> bool:
+        return self.first_output is not None and self.run.offer(events)
 
     def _send(self, events: list[AgentStreamEvent]) -> Awaitable[None]:
         if self.first_output is None:

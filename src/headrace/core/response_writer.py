@@ -104,6 +104,8 @@ class ResponseWriter:
         self.finish_reason: FinishReason | None = None
         self.state: MessageState = "complete"
         self.send = send
+        self.offer: Callable[[list[AgentStreamEvent]], bool] | None = None
+        """Like `send`, but it refuses where that would wait."""
         self.origin = origin
         self.events: list[AgentStreamEvent] = []
         self._parameters = parameters  # Cleared once a part that could be the answer has begun.
@@ -197,6 +199,14 @@ class ResponseWriter:
         if self.events and self.send:
             events, self.events = self.events, []
             await self.send(events)
+
+    def flush_nowait(self) -> bool:
+        """`flush`, for a callback. False if that would have had to wait, and is still to be done."""
+        if self.events:
+            if not (self.offer and self.offer(self.events)):
+                return False
+            self.events = []
+        return True
 
     async def finish(self) -> ModelResponse:
         """The model is done. A call that the token limit or a filter cut off is no call."""

@@ -27,7 +27,7 @@ from .config import RunConfig
 from .context import RunContext
 from .conversation import Conversation
 from .history import interrupted
-from .log import Log
+from .log import SLACK, Log
 from .loop import take_steps
 from .model_call import model_offer
 from .response_writer import text_of
@@ -189,13 +189,27 @@ class Run:
 
     async def emit(self, events: Sequence[AgentStreamEvent]) -> None:
         """Like `record`, but it waits while the readers are behind."""
+        self._note(events)
+        await self.chain.head.write(events)
+
+    def offer(self, events: Sequence[AgentStreamEvent]) -> bool:
+        """Emit, unless that would mean waiting."""
+        head = self.chain.head
+        if len(head.unread) + len(events) > SLACK:
+            return False
+        self._note(events)
+        head.extend(events)
+        return True
+
+    def _note(self, events: Sequence[AgentStreamEvent]) -> None:
         if self.witness:
             self.witness(events)
         if self.tap:
             self.tap(events)
-        if self.chain or self.parent:
-            self.raw_texts.update(text_of(event.part) for event in events if type(event) is PartEndEvent)
-        await self.chain.head.write(events)
+        if self.parent or self.chain.head is not self.log:
+            for event in events:
+                if type(event) is PartEndEvent:
+                    self.raw_texts.add(text_of(event.part))
 
     async def pause(self) -> None:
         """Between two steps."""

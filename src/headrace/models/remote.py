@@ -61,6 +61,11 @@ class RemoteModel(StreamingModel):
         settings, dialect, endpoint = model_settings or {}, self._dialect, self._endpoint
         parser = dialect.parser(writer, dialect.issuer)
         exchange: Exchange = _transport().Exchange(settings.get("timeout") or DEFAULT_TIMEOUT)
+
+        def take(chunk: bytes) -> bool:
+            parser.feed(chunk)
+            return not parser.over and writer.flush_nowait()
+
         try:
             await exchange.send(
                 endpoint.url(dialect.path),
@@ -69,7 +74,11 @@ class RemoteModel(StreamingModel):
             )
             while chunk := await exchange.read():
                 parser.feed(chunk)
+                del chunk  # It can be large, and the wait for the next can be long.
                 await writer.flush()
+                if not parser.over:
+                    await exchange.relay(take)
+                    await writer.flush()
                 if parser.over:
                     await exchange.drain()
                     break

@@ -9,7 +9,7 @@ import io
 import os
 import ssl
 import urllib.request
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from ipaddress import ip_address
@@ -24,6 +24,7 @@ from yarl import URL
 from ..core.tasks import join
 from ..exceptions import ModelConnectionError, ModelError, StreamTruncatedError, UserError
 from .errors import http_error
+from .tap import Tap
 
 _PROXY_VARIABLES = [f(f"{name}_proxy") for name in ("http", "https", "all", "no") for f in (str, str.upper)]
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-snowflake-request-id")
@@ -171,7 +172,18 @@ def _trust(file: str | None) -> ssl.SSLContext | bool:
 class Exchange:
     """One request and its reply. Always `close` it."""
 
-    __slots__ = ("_pool", "_received", "_response", "_since", "_timeout", "_watchdog", "failure", "reached")
+    __slots__ = (
+        "_pool",
+        "_received",
+        "_response",
+        "_since",
+        "_taken",
+        "_tap",
+        "_timeout",
+        "_watchdog",
+        "failure",
+        "reached",
+    )
 
     def __init__(self, timeout: float) -> None:
         self.failure: ModelError | None = None
@@ -181,7 +193,8 @@ class Exchange:
         self._response: aiohttp.ClientResponse | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._since: float | None = None  # When the read that we wait for began.
-        self._received = 0
+        self._received = self._taken = 0
+        self._tap: Tap | None = None
         self._pool = _pool()
         self._pool.users += 1
 
@@ -259,7 +272,7 @@ class Exchange:
             self._watch(self._timeout)
         self._since, self._received = monotonic(), content.total_bytes
         try:
-            return await content.readany()
+            chunk = await content.readany()
         except Exception as error:
             self.failure = self.failure or StreamTruncatedError(
                 f"the connection broke before the reply was finished ({type(error).__name__})."
@@ -269,6 +282,34 @@ class Exchange:
             return content.read_nowait()
         finally:
             self._since = None
+        self._taken += len(chunk)
+        return chunk
+
+    async def relay(self, take: Callable[[bytes], bool]) -> None:
+        """After a `read`: give `take` what comes, for as long as it returns true and `read` has no news."""
+        assert self._response
+        content, connection = self._response.content, self._response.connection
+        transport = connection and connection.transport
+        if (
+            not transport
+            or transport.is_closing()
+            or content.total_bytes > self._taken
+            or content.exception()
+        ):
+            return
+
+        def take_and_note(chunk: bytes) -> bool:
+            self._since, self._received = monotonic(), content.total_bytes
+            return take(chunk)
+
+        self._tap = tap = Tap(transport, content, take_and_note)
+        self._since, self._received = monotonic(), self._taken
+        try:
+            await tap.ended
+        finally:
+            tap.remove()
+            self._taken += tap.bytes_read
+            self._tap = self._since = None
 
     def _watch(self, delay: float) -> None:
         self._watchdog = self._pool.loop.call_later(delay, self._check, context=contextvars.Context())
@@ -284,6 +325,8 @@ class Exchange:
         else:
             self.failure = self._stall()
             content.set_exception(TimeoutError())
+            if self._tap:
+                self._tap.remove()
 
     async def read_up_to(self, limit: int) -> bytes:
         body = bytearray()

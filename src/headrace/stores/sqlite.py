@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import sqlite3
+from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
@@ -48,11 +49,20 @@ def _advice(error: Exception) -> str:
     return "What was stored is safe. See that the disk has room and is writable, or set HEADRACE_HOME."
 
 
+class _Append(msgspec.Struct):
+    info: SessionInfo
+    events: Sequence[Entry]
+    history: Sequence[bytes]
+    error: Exception | None = None
+
+
 class SQLiteStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="headrace-store")
         self._opened: SQLiteFile | None = None
+        self._claimed: dict[str, int | None] = {}
+        self._appends: deque[_Append] = deque()
         self._users: list[None] = []  # A count that threads can change without a lock.
 
     @property
@@ -99,9 +109,10 @@ class SQLiteStore(Store):
             msgspec.json.encode(info),
         )
         try:
-            self._file.db.execute("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+            inserted = self._file.db.execute("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
         except sqlite3.IntegrityError:
             raise taken(info.session_id) from None
+        self._claimed[info.session_id] = inserted.lastrowid
 
     @_in_store_thread
     def claim(self, session_id: str) -> SessionInfo:
@@ -110,10 +121,12 @@ class SQLiteStore(Store):
             self._file.db.execute(
                 "UPDATE sessions SET holder = ? WHERE number = ?", (self._file.hold(), number)
             )
+            self._claimed[session_id] = number
             return _decode_info(info)
 
     @_in_store_thread
     def release(self, session_id: str) -> None:
+        self._claimed.pop(session_id, None)
         query = "UPDATE sessions SET holder = NULL WHERE id = ? AND holder = ?"
         self._file.db.execute(query, (session_id, self._file.token))
 
@@ -121,19 +134,37 @@ class SQLiteStore(Store):
     def is_claimed(self, session_id: str) -> bool:
         return self._file.is_alive(self._row(session_id)[1])
 
+    async def append(self, info: SessionInfo, events: Sequence[Entry], history: Sequence[bytes]) -> None:
+        self._appends.append(append := _Append(info, events, history))
+        await self._commit(append)
+
     @_in_store_thread
-    def append(self, info: SessionInfo, events: Sequence[Entry], history: Sequence[bytes]) -> None:
-        db = self._file.db
-        with self._file.transaction():
-            number, holder, _ = self._row(info.session_id)
-            if holder != self._file.token:
-                raise not_claimed(info.session_id)
-            row = info.cwd, info.modified, msgspec.json.encode(info), number
-            db.execute("UPDATE sessions SET cwd = ?, modified = ?, info = ? WHERE number = ?", row)
-            db.executemany(
-                "INSERT INTO events VALUES (?, ?, ?)", [(number, e.cursor, e.data) for e in events]
-            )
-            db.executemany("INSERT INTO history VALUES (NULL, ?, ?)", [(number, data) for data in history])
+    def _commit(self, mine: _Append) -> None:
+        """Under load, the appends of many sessions are waiting, and one transaction takes them all."""
+        if self._appends:
+            group = [self._appends.popleft() for _ in range(len(self._appends))]
+            try:
+                with self._file.transaction():
+                    for append in group:
+                        self._write(append)
+            except (sqlite3.Error, OSError) as error:
+                for append in group:
+                    append.error = error
+        if mine.error:
+            raise mine.error
+
+    def _write(self, append: _Append) -> None:
+        db, info = self._file.db, append.info
+        number = self._claimed.get(info.session_id)
+        row = info.cwd, info.modified, msgspec.json.encode(info), number, self._file.token
+        query = "UPDATE sessions SET cwd = ?, modified = ?, info = ? WHERE number = ? AND holder = ?"
+        if not db.execute(query, row).rowcount:
+            append.error = not_claimed(info.session_id)
+            return
+        if events := [(number, entry.cursor, entry.data) for entry in append.events]:
+            db.executemany("INSERT INTO events VALUES (?, ?, ?)", events)
+        if history := [(number, data) for data in append.history]:
+            db.executemany("INSERT INTO history VALUES (NULL, ?, ?)", history)
 
     @_in_store_thread
     def events(self, session_id: str, after: int, limit: int) -> list[Entry]:

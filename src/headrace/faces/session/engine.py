@@ -138,7 +138,8 @@ class Engine:
         add(p.SystemMessageData(self.mask("\n\n".join(fixed))))
         add(p.SessionToolsUpdatedData(config.model_name, self.tool_names()))
         self._narrators = {self._view.main: self._new_narrator(self._view.main)}
-        await self.recorder.save()
+        if self._listened or resumed:  # A new `query()` stores all this with its prompt.
+            await self.recorder.save()
         self.nudge()
 
     async def _recover(self, waiting: list[Queued]) -> None:
@@ -292,6 +293,11 @@ class Engine:
             narrator = self._narrators.get(speaker) or self._narrators.setdefault(
                 speaker, self._new_narrator(speaker)
             )
+            if (
+                len(events) == 1 and type(events[0]) is m.PartDeltaEvent
+            ):  # Nearly every batch of a live stream.
+                narrator.tell(events)
+                continue
             start = 0
             for index, event in enumerate(events):
                 if type(event) in _OUR_OWN:
