@@ -62,7 +62,7 @@ ROWS = [
         "A delta, with 200 live runs at 50 tokens a second",
         "µs",
         "measures:stream",
-        {"kind": "text", "size": 250, "repeats": 1, "runs": 200, "rate": 50},
+        {"kind": "text", "size": 250, "repeats": 3, "runs": 200, "rate": 50},
         [*PEERS, FLOOR, *ours(agent=4, query=2.5, session=2.5)],
         headline="CPU for a delta, 200 live runs",
     ),
