@@ -29,6 +29,7 @@ _URGENT = (
     SessionEventType.ASSISTANT_IDLE,
     SessionEventType.SESSION_IDLE,
 )
+_RUNNING_COUNT = SessionEventType.ASSISTANT_STREAMING_DELTA
 
 
 class Recorder:
@@ -63,6 +64,8 @@ class Recorder:
         if speaker and speaker.agent_id:
             event = replace(event, agent_id=speaker.agent_id, parent_tool_use_id=speaker.parent_tool_use_id)
         self._fresh.append(event)
+        if kind is _RUNNING_COUNT:  # It is shown, and never stored.
+            return event
         self._unsaved.append(event)
         if not kind.ephemeral or kind in _URGENT or len(self._unsaved) > MAX_UNSAVED:
             self.due = True
@@ -96,7 +99,7 @@ class Recorder:
 
     def save_later(self) -> None:
         """For deltas, which are shown without waiting for it."""
-        if not self._timer and self.has_unsaved and not self.failure:
+        if not self._timer and (self._unsaved or self._history) and not self.failure:
             self._timer = asyncio.get_running_loop().call_later(self.store.write_delay, self._on_timer)
 
     def _on_timer(self) -> None:

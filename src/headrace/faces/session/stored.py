@@ -16,7 +16,6 @@ from ...exceptions import StoreError
 from ...messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPart
 from ...messages.payloads import (
     DELTAS,
-    AssistantStreamingDeltaData,
     RawSessionEventData,
 )
 from ...messages.record import Record
@@ -63,13 +62,11 @@ def id_base(info: SessionInfo) -> int:
 
 
 def to_entries(events: Iterable[SessionEvent], base: int) -> list[Entry]:
-    """Deltas that follow one another share an entry. The running byte count is not kept."""
+    """Deltas that follow one another share an entry."""
     rows: list[tuple[int, _Row]] = []
     row, first, run = None, 0, None
     for event in events:
         kind = type(event.data)
-        if kind is AssistantStreamingDeltaData:
-            continue
         fields = astuple(event.data) if kind in DELTAS else None
         if not (fields and row and run == (kind, fields[0], event.agent_id)):
             parent = event.parent_number - base if event.parent_number else 0
