@@ -1,7 +1,11 @@
 import asyncio
 import os
+import signal
 
 import pytest
+
+# A background job starts with Ctrl-C ignored, and the programs that we test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
