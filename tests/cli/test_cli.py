@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import pytest
@@ -12,7 +13,7 @@ from click.testing import CliRunner
 
 from headrace.cli import main
 from headrace.cli.markdown import GrowingMarkdown
-from tests.loopback import STALL, Loopback, calls, deltas, status, text
+from tests.loopback import STALL, Loopback, Pause, calls, deltas, status, text
 
 HOSTILE = "a\x1b]0;title\x07b\x1b[2Jc\x9b1md\re"
 
@@ -194,3 +195,33 @@ def test_chat_on_a_terminal_is_steered_and_stopped():
         "Thinking aloud",
         "second",
     ]
+
+
+@pytest.mark.parametrize(("command", "early"), [(["run", "go"], "y\r"), (["chat"], "go\ra")])
+def test_keys_typed_before_a_question_do_not_answer_it(command, early):
+    with Loopback([Pause(0.3), *calls(("Bash", {"command": "touch made"}))], text("Refused.")) as server:
+        terminal = Terminal(server, *command)
+        terminal.expect("\x1b[")
+        terminal.type(early)
+        terminal.expect("Allow?")
+        time.sleep(0.5)
+        terminal.type("\r")
+        terminal.expect("Refused.")
+        if command == ["chat"]:
+            terminal.process.terminate()
+        assert terminal.finish() == 0
+    assert not os.path.exists("made")
+
+
+def test_ctrl_c_ends_a_chat_that_waits_on_a_pipe():
+    with Loopback(text("One.")) as server:
+        command = [sys.executable, "-m", "headrace", "chat"]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, env=os.environ | server.env, bufsize=0
+        ) as chat:
+            chat.stdin.write(b"go\n")
+            assert chat.stdout.readline() == b"One.\n"
+            time.sleep(0.3)
+            chat.send_signal(signal.SIGINT)
+            assert chat.wait(20) == 130
