@@ -20,9 +20,13 @@ def tool_budget(run: Run, name: str) -> int:
     return run.config.retries if tool is None or tool.retries is None else tool.retries
 
 
+def budget_key(run: Run, name: str) -> str:
+    """Unknown names share a count, or a model could invent a new one for ever."""
+    return name if name in run.tools else ""
+
+
 def spend_tool_retry(run: Run, name: str, reason: str) -> None:
-    # Unknown names share a count, or a model could invent a new one for ever.
-    key = name if name in run.tools else ""
+    key = budget_key(run, name)
     failures = run.failed_turns[key] = run.failed_turns.get(key, 0) + 1
     if failures > (budget := tool_budget(run, name)):
         raise UnexpectedModelBehavior(f"Tool {name!r} exceeded max retries count of {budget}: {reason}")
@@ -42,6 +46,6 @@ def reject_answer(run: Run, response: ModelResponse, reason: str) -> int:
 
 
 def retract(run: Run, response: ModelResponse, reason: str, attempt: int = 1) -> None:
-    """Handlers get the content event. The faces go by the lifecycle one, which no processor can drop."""
+    """Handlers get the content event. The faces also heed the lifecycle one, which none can drop."""
     run.record(ModelResponseRejectedEvent(copy.deepcopy(response), reason, run.ctx.run_step, attempt))
     run.record(Retracted(reason))

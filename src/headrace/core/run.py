@@ -221,9 +221,8 @@ class Run:
     async def checkpoint(self) -> None:
         """Honour a stop that came before the task began, or whose `CancelledError` a tool swallowed."""
         if self._stopping:
-            await asyncio.sleep(
-                0
-            )  # If it is yet to be delivered, let that be here and not while cleaning up.
+            # If it is yet to be delivered, let that be here and not while cleaning up.
+            await asyncio.sleep(0)
             raise asyncio.CancelledError
 
     def offers(self, tool: Tool) -> bool:

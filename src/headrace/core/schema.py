@@ -143,9 +143,13 @@ def _is_context(annotation: Any) -> bool:
     return name.strip("'\"").partition("[")[0].rpartition(".")[2] == "RunContext"
 
 
+def _first_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
+    return next(iter(inspect.signature(function).parameters.values()), None)
+
+
 def takes_context(function: Callable[..., Any]) -> bool:
     """Whether the first parameter is a `RunContext`, by its annotation or by the name `ctx`."""
-    first = next(iter(inspect.signature(function).parameters.values()), None)
+    first = _first_parameter(function)
     if first is None:
         return False
     return first.name == "ctx" if first.annotation is first.empty else _is_context(first.annotation)
@@ -163,7 +167,7 @@ def with_context(function: Callable[..., Any], ctx: object, *args: object) -> An
 
 
 def first_parameter_is_typed(function: Callable[..., Any]) -> bool:
-    first = next(iter(inspect.signature(function).parameters.values()), None)
+    first = _first_parameter(function)
     return first is None or first.annotation not in (first.empty, Any, "Any", object)
 
 

@@ -34,6 +34,10 @@ class SessionInfo(Record, frozen=True):
         return self.idle_cursor < self.cursor
 
     @property
+    def in_durable_run(self) -> bool:
+        return bool(self.mark) and self.closed and self.under_way
+
+    @property
     def start_time(self) -> datetime:
         return datetime.fromtimestamp(self.created, UTC)
 

@@ -57,8 +57,9 @@ class Tool:
         )
         if not _NAME.fullmatch(self.name):
             raise UserError(f"The tool name {self.name!r} must be 1 to 64 letters, digits, '_' or '-'")
-        self.takes_ctx = takes_context(function) if takes_ctx is None else takes_ctx
-        if self.takes_ctx != takes_context(function) and first_parameter_is_typed(function):
+        wants_ctx = takes_context(function)
+        self.takes_ctx = wants_ctx if takes_ctx is None else takes_ctx
+        if self.takes_ctx != wants_ctx and first_parameter_is_typed(function):
             raise UserError(
                 f"{self.name}: use `tool` if its first parameter is a RunContext, else `tool_plain`"
             )

@@ -29,7 +29,7 @@ from ..messages.parts import unshared
 from ..messages.record import to_plain
 from .capability import wrapped
 from .history import interrupted
-from .retries import answer_context, reject_answer, spend_tool_retry, tool_budget
+from .retries import answer_context, budget_key, reject_answer, spend_tool_retry, tool_budget
 from .tasks import Signal, stop
 from .tool import ToolCall
 
@@ -193,6 +193,6 @@ def _count_mistakes(run: Run, results: list[ToolReturnPart]) -> None:
         run.failed_turns.pop("", None)
     for name in {result.tool_name for result in results} - mistakes.keys():
         run.failed_turns.pop(name, None)
-    by_budget = {name if name in run.tools else "": result for name, result in mistakes.items()}
+    by_budget = {budget_key(run, name): result for name, result in mistakes.items()}
     for result in by_budget.values():
         spend_tool_retry(run, result.tool_name, result.model_response_str())

@@ -129,7 +129,7 @@ class Hub:
 
     async def do(self, info: SessionInfo, command: Command) -> Result:
         """Returns once it is done."""
-        if info.mark and info.closed and info.under_way:
+        if info.in_durable_run:
             raise Refusal(409, "A durable run is driving this session. Answer or stop it through its engine.")
         for _ in range(HANDOVERS):
             try:

@@ -27,6 +27,8 @@ Prompt: TypeAlias = str | Sequence[UserContent] | Mapping[str, Any]
 # How far a run under `AgentClient` may get ahead of a program that is not reading yet.
 MAX_UNREAD = 4096
 
+NOT_CONNECTED = "Not connected. Use `async with AgentClient(...)`, or call connect()."
+
 
 async def query(
     *, prompt: Prompt | AsyncIterable[Prompt], options: AgentOptions | None = None
@@ -145,7 +147,7 @@ class AgentClient:
     @property
     def _engine(self) -> Engine:
         if self._opened is None:
-            raise UserError("Not connected. Use `async with AgentClient(...)`, or call connect().")
+            raise UserError(NOT_CONNECTED)
         return self._opened
 
     @property
@@ -193,7 +195,7 @@ class AgentClient:
     async def receive_messages(self) -> AsyncIterator[Message]:
         """Until the client disconnects."""
         if not self._driver:
-            raise UserError("Not connected. Use `async with AgentClient(...)`, or call connect().")
+            raise UserError(NOT_CONNECTED)
         while True:
             if not self._pending:
                 self._pending += await self._messages.read()

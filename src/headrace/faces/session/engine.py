@@ -165,7 +165,7 @@ class Engine:
                 p.SessionErrorData("interrupted", "The process that was answering this prompt died.")
             )
             recorder.add(p.AssistantIdleData(unanswered, "failed"))
-            recorder.update(idle_cursor=recorder.add(p.SessionIdleData()).cursor)
+            self._idle_if_done("failed")
 
     def tool_names(self) -> list[str]:
         capabilities = self.conversation.capabilities
@@ -293,9 +293,8 @@ class Engine:
             narrator = self._narrators.get(speaker) or self._narrators.setdefault(
                 speaker, self._new_narrator(speaker)
             )
-            if (
-                len(events) == 1 and type(events[0]) is m.PartDeltaEvent
-            ):  # Nearly every batch of a live stream.
+            # Nearly every batch of a live stream.
+            if len(events) == 1 and type(events[0]) is m.PartDeltaEvent:
                 narrator.tell(events)
                 continue
             start = 0

@@ -77,7 +77,7 @@ async def _claim(store: Store, options: AgentOptions, user: str | None) -> Sessi
         return await store.claim(await fork(store, earlier, options.session_id))
     if earlier:
         info = await store.claim(earlier)
-        if info.mark and info.closed and info.under_way:
+        if info.in_durable_run:
             await store.release(earlier)
             raise SessionBusy(f"A durable run is driving the session {earlier!r}. Watch it, or fork it.")
         return info
@@ -112,9 +112,14 @@ async def fork(store: Store, session_id: str, new_id: str | None = None) -> str:
             break
     now = time.time()
     copy = replace(
-        source, session_id=checked_id(new_id), created=now, modified=now, cursor=max(source.cursor, after)
+        source,
+        session_id=checked_id(new_id),
+        created=now,
+        modified=now,
+        cursor=max(source.cursor, after),
+        closed=source.closed and not source.under_way,
+        mark=None,
     )
-    copy = replace(copy, mark=None, closed=source.closed and not source.under_way)
     await store.create(copy)
     try:
         await store.append(copy, events, history)

@@ -99,7 +99,7 @@ class Recorder:
 
     def save_later(self) -> None:
         """For deltas, which are shown without waiting for it."""
-        if not self._timer and (self._unsaved or self._history) and not self.failure:
+        if not self._timer and self.has_unsaved and not self.failure:
             self._timer = asyncio.get_running_loop().call_later(self.store.write_delay, self._on_timer)
 
     def _on_timer(self) -> None:
@@ -148,9 +148,8 @@ class Recorder:
         if self._timer:
             self._timer.cancel()
         await join([self._writing] if self._writing else [])
-        with suppress(
-            StoreError
-        ):  # Everything is stored or reported by now, and a claim dies with its holder.
+        # Everything is stored or reported by now, and a claim dies with its holder.
+        with suppress(StoreError):
             await self.store.release(self.info.session_id)
 
     def end_viewing(self) -> None:
