@@ -60,3 +60,11 @@ async def test_a_fallback_takes_over_without_the_first_providers_key(monkeypatch
         assert (await agent.run("go")).output == "ok"
     assert "only-for-the-first" in str(first.requests[0].headers)
     assert "only-for-the-first" not in str(second.requests[0].headers)
+
+
+async def test_a_fallback_on_the_same_provider_keeps_the_base_url_in_any_letter_case(monkeypatch):
+    async with Loopback(status(401), text("ours")) as ours, Loopback(text("theirs")) as default:
+        monkeypatch.setenv("GROQ_BASE_URL", default.url)
+        agent = Agent("Groq:a", base_url=ours.url, api_key="dummy", fallback_model="groq:b")
+        assert (await agent.run("go")).output == "ours"
+    assert not default.requests

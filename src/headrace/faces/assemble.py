@@ -20,6 +20,7 @@ from ..core.tool import Tool
 from ..core.usage import UsageLimits
 from ..exceptions import UserError
 from ..models import infer_model
+from ..models.providers import split_model_name
 from .options import AgentOptions
 
 SYSTEM_PROMPT = """\
@@ -89,12 +90,12 @@ def assemble(options: AgentOptions) -> RunConfig:
 
 def _model_resolver(options: AgentOptions) -> Callable[[Model | str], Model]:
     main = model_of(options)
-    provider = main.partition(":")[0] if isinstance(main, str) else None
+    provider = split_model_name(main)[0] if isinstance(main, str) else None
 
     def resolve(model: Model | str) -> Model:
         if isinstance(model, Model):
             return model
-        if isinstance(model, str) and model.partition(":")[0] == provider:
+        if isinstance(model, str) and split_model_name(model)[0] == provider:
             return infer_model(model, base_url=options.base_url, api_key=options.api_key)
         return infer_model(model)
 

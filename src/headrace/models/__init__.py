@@ -16,7 +16,7 @@ from ..core.model import (
 from ..core.response_writer import ResponseWriter
 from ..exceptions import UserError
 from .listing import ModelInfo
-from .providers import PROVIDERS
+from .providers import PROVIDERS, split_model_name
 from .remote import RemoteModel
 
 __all__ = [
@@ -44,8 +44,7 @@ def infer_model(
         model = os.environ.get("HEADRACE_MODEL", "").strip() or "local"
     if not isinstance(model, str):
         raise UserError(f"A model is a name or a Model, not {type(model).__name__}.")
-    prefix, _, name = model.partition(":")
-    prefix, name = prefix.strip().lower(), name.strip()
+    prefix, name = split_model_name(model)
     if prefix == "local":
         from .local import LocalModel
 

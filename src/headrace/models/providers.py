@@ -90,3 +90,9 @@ PROVIDERS = {
         Provider("snowflake", _CHAT, None, "SNOWFLAKE_BASE_URL", ("SNOWFLAKE_TOKEN",), "/api/v2/cortex/v1"),
     )
 }
+
+
+def split_model_name(model: str) -> tuple[str, str]:
+    """The provider, in lower case, and its name for the model."""
+    prefix, _, name = model.partition(":")
+    return prefix.strip().lower(), name.strip()

@@ -12,7 +12,7 @@ from ..core.model import Model, ModelRequestParameters, ModelSettings
 from ..exceptions import AuthenticationError, UserError
 from ..messages import ModelMessage, ModelResponse
 from ..models.endpoint import Endpoint
-from ..models.providers import PROVIDERS
+from ..models.providers import PROVIDERS, split_model_name
 
 
 class Connection(Protocol):
@@ -47,8 +47,8 @@ class OpenAIRealtimeModel(RealtimeModel):
     """`provider:name` at OpenAI, or at any server that speaks its Realtime protocol."""
 
     def __init__(self, model: str, *, base_url: str | None = None, api_key: str | None = None) -> None:
-        self._prefix, _, self._name = (word.strip() for word in model.partition(":"))
-        provider = PROVIDERS.get(self._prefix.lower())
+        self._prefix, self._name = split_model_name(model)
+        provider = PROVIDERS.get(self._prefix)
         if not (provider and provider.dialect.startswith("openai") and self._name):
             raise UserError(
                 f"{model!r} is no realtime model. Name one such as 'openai:gpt-realtime'. "
@@ -62,7 +62,7 @@ class OpenAIRealtimeModel(RealtimeModel):
 
     @property
     def system(self) -> str:
-        return self._prefix.lower().partition("-")[0]
+        return self._prefix.partition("-")[0]
 
     def explain(self, problem: str, model_settings: ModelSettings) -> str:
         cause = self._endpoint.redact(problem, model_settings.get("extra_headers"))[:1500]

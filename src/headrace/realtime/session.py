@@ -22,6 +22,7 @@ from ..core.usage import RunUsage
 from ..exceptions import RunCancelled, UsageLimitExceeded, UserError
 from ..messages import AgentStreamEvent, ModelMessage, SpeechPart, UserContent
 from ..messages.parts import user_prompt_part
+from ..models.providers import split_model_name
 from .call import Call
 from .dialogue import Dialogue
 from .model import OpenAIRealtimeModel, RealtimeModel
@@ -75,7 +76,7 @@ def _realtime_model(model: Model | str, config: RunConfig) -> RealtimeModel:
         raise UserError(f"{model!r} is no realtime model. Name one such as 'openai:gpt-realtime'.")
     # The agent's address and key are for the provider that its own model names, if it has one.
     options = config.agent and config.agent.options
-    if options and str(options.model or model).partition(":")[0] == model.partition(":")[0]:
+    if options and split_model_name(str(options.model or model))[0] == split_model_name(model)[0]:
         return OpenAIRealtimeModel(model, base_url=options.base_url, api_key=options.api_key)
     return OpenAIRealtimeModel(model)
 
