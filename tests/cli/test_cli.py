@@ -127,17 +127,36 @@ def test_the_prompt_and_piped_input_both_go_to_the_model(command):
     assert result.requests[0]["messages"][-1]["content"] == "Review\n\n+ new\n"
 
 
-@pytest.mark.parametrize(("dash", "sent"), [([], "Review"), (["-"], "Review\n\nlate")])
-def test_a_slow_pipe_is_given_up_with_a_warning_unless_a_dash_asks_for_it(dash, sent, monkeypatch, capsys):
-    monkeypatch.setattr(prompt, "SECONDS_TO_BEGIN", 0)
-    late = ["sh", "-c", "sleep 0.2; printf late" if dash else "read never"]
-    with Loopback(text("ok")) as server, subprocess.Popen(late, stdin=-1, stdout=-1, text=True) as writer:
-        monkeypatch.setattr(os, "environ", os.environ | server.env)
-        monkeypatch.setattr(sys, "stdin", writer.stdout)
-        with pytest.raises(SystemExit, match="0"):
-            main(["run", "Review", *dash])
-    assert server.requests[0].json["messages"][-1]["content"] == sent
-    assert ("nothing was piped" in capsys.readouterr().err) == (not dash)
+@pytest.fixture
+def run_with_input(monkeypatch):
+    def run(stdin, *arguments):
+        monkeypatch.setattr(prompt, "SECONDS_TO_BEGIN", 0)
+        with Loopback(text("ok")) as server, pytest.raises(SystemExit) as ending:
+            monkeypatch.setattr(os, "environ", os.environ | server.env)
+            monkeypatch.setattr(sys, "stdin", stdin)
+            main(list(arguments))
+        return server.requests[0].json["messages"][-1]["content"], ending.value.code
+
+    return run
+
+
+@pytest.mark.parametrize("dash", [[], ["-"]])
+def test_a_slow_command_in_a_pipeline_is_waited_for(dash, run_with_input):
+    with subprocess.Popen(["sh", "-c", "sleep 0.3; printf late"], stdout=-1, text=True) as writer:
+        assert run_with_input(writer.stdout, "run", "Review", *dash) == ("Review\n\nlate", 0)
+
+
+@pytest.mark.parametrize("command", ["run", "events"])
+@pytest.mark.parametrize("late", [b"", b"late"])
+def test_a_pipe_that_the_caller_holds_cannot_hang_and_late_input_is_an_error(
+    command, late, run_with_input, monkeypatch, capsys
+):
+    reading, writing = os.pipe()
+    begins = prompt._begins_to_come
+    monkeypatch.setattr(prompt, "_begins_to_come", lambda: (begins(), os.write(writing, late))[0])
+    with open(reading) as stdin, open(writing, "w"):
+        assert run_with_input(stdin, command, "Review") == ("Review", 1 if late else 0)
+    assert ("the model never saw it" in capsys.readouterr().err) == bool(late)
 
 
 @pytest.mark.parametrize(("piped", "told"), [(b"\xff", "not UTF-8"), (b"far too long", "at most")])
