@@ -1,5 +1,6 @@
 import pytest
 
+from headrace.tools import links
 from headrace.tools.secrets_files import has_secret_name
 from tests.tools.running import make, run
 
@@ -35,3 +36,11 @@ async def test_a_file_is_secret_from_when_a_link_gives_it_such_a_name(tmp_path, 
     calls = [("Read", {"file_path": "config/dev.conf"}), ("Grep", {"pattern": "hid"})]
     results = await run(tmp_path, calls, lambda: (tmp_path / link).symlink_to(target), calls)
     assert ["hidden" in result.content for result in results] == [True, True, False, False]
+
+
+async def test_a_link_counts_however_many_folders_come_before_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(links, "TOP_FOLDERS", 2)
+    make(tmp_path, {"dev.conf": "hidden", "other.conf": "hidden too", "a/b/c/d/e": ""})
+    (tmp_path / "a/b/c/d/.env").symlink_to(tmp_path / "dev.conf")
+    results = await run(tmp_path, [("Read", {"file_path": name}) for name in ("dev.conf", "other.conf")])
+    assert [result.outcome for result in results] == ["denied", "success"]

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from functools import cached_property, lru_cache
-from itertools import islice
+from functools import cached_property
 from pathlib import Path
 
 from ..exceptions import ToolError
+from .links import links_in
 from .paths import open_regular, seen_from
-
-MAX_FOLDERS = 2000
-"""How many of a project's folders are searched for links, from the top down."""
 
 # What editors, backups and file managers add to the name of a copy.
 _COPY = r"""(?:
@@ -40,8 +37,6 @@ _SECRET_FOLDER = (
 # These are also the names of packages of code, and of folders that a whole project lies in.
 _PROJECT_SECRET_FOLDER = rf"(?i)(^|/)\.?(secrets?|credentials)/(?!.*{_CODE})"
 _PRIVATE_KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\r?\n|\\n)"
-
-NOT_THE_PROJECTS_OWN = {".git", "node_modules", "site-packages", "__pycache__"}
 
 
 def has_secret_name(path: str) -> bool:
@@ -88,24 +83,10 @@ class SecretsFiles:
     @cached_property
     def _links(self) -> list[tuple[Path, Path]]:
         """Each link with the name of a secret, and where it leads."""
-        folders, found = [str(self._cwd)], list[str]()
-        for folder in islice(folders, MAX_FOLDERS):
-            try:
-                inner, links = _scan(folder, os.stat(folder).st_mtime_ns)
-            except OSError:
-                continue
-            folders += inner
-            found += links
-        return [(Path(link), Path(os.path.realpath(link))) for link in found]
+        return [
+            (Path(link), Path(os.path.realpath(link))) for link in links_in(str(self._cwd), _is_secret_link)
+        ]
 
 
-@lru_cache(4 * MAX_FOLDERS)
-def _scan(folder: str, changed: int) -> tuple[list[str], list[str]]:
-    """The folders in it, and the links with the name of a secret. They stay the same until it has changed."""
-    with os.scandir(folder) as scan:
-        entries = [each for each in scan if each.name not in NOT_THE_PROJECTS_OWN]
-    above = os.path.basename(folder)
-    return (
-        sorted(each.path for each in entries if each.is_dir(follow_symlinks=False))[:MAX_FOLDERS],
-        [each.path for each in entries if each.is_symlink() and has_secret_name(f"{above}/{each.name}")],
-    )
+def _is_secret_link(path: str) -> bool:
+    return has_secret_name("/".join(Path(path).parts[-2:]))

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ....exceptions import ToolError
-from ....tools.secrets_files import NOT_THE_PROJECTS_OWN, SecretsFiles, starts_with_private_key
+from ....tools.links import NOT_THE_PROJECTS_OWN
+from ....tools.secrets_files import SecretsFiles, starts_with_private_key
 from ..risks import names_run_by_programs
 from .folders import within
 from .settings import Limits
