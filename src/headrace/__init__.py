@@ -14,6 +14,7 @@ from .capabilities import (
     Sandbox,
     ToolPermissionContext,
 )
+from .capabilities.mcp.settings import McpServerConfig
 from .core.context import RunContext
 from .core.deferred import DeferredToolRequests, DeferredToolResults, ToolApproved
 from .core.model import ModelSettings
@@ -142,6 +143,7 @@ __all__ = [
     "HookResult",
     "Hooks",
     "ImageUrl",
+    "McpServerConfig",
     "Message",
     "ModelError",
     "ModelMessage",

@@ -13,6 +13,7 @@ from headrace import (
     AgentOptions,
     Client,
     DeferredToolRequests,
+    McpServerConfig,
     RunContext,
     SessionEvent,
     SessionEventType,
@@ -130,3 +131,9 @@ async def sessions(client: Client) -> None:
         print(event.data.content)  # wrong
         if event.type is SessionEventType.SESSION_ERROR:
             assert_type(event.data.message, str)
+
+
+shop: McpServerConfig = {"command": "shop", "args": ["--quiet"]}
+Agent(mcp_servers={"shop": shop, "docs": {"url": "http://localhost/mcp", "oauth": {"scopes": ["read"]}}})
+Agent(mcp_servers={"shop": {"command": ["shop", "--quiet"]}})  # wrong
+Agent(mcp_servers={"shop": {"cmd": "shop"}})  # wrong

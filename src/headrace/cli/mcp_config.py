@@ -29,7 +29,7 @@ def read_mcp_config(path: str) -> dict[str, Any]:
 
 def usable(servers: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are not disabled, with their variables filled in."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, settings in servers.items():
         if not isinstance(settings, dict) or not isinstance(settings.get("disabled", False), bool):
             raise UserError(f"The MCP server {name!r} must be a mapping, and its `disabled` true or false.")

@@ -18,6 +18,7 @@ from typing_extensions import TypeVar
 from ..exceptions import suggestion
 
 if TYPE_CHECKING:
+    from ..capabilities.mcp.settings import McpServerConfig
     from ..capabilities.permissions import CanUseTool, PermissionMode, Sandbox
     from ..capabilities.subagents import AgentDefinition
     from ..core.capability import AnyCapability, Instructions
@@ -64,7 +65,7 @@ class CommonOptions(TypedDict, total=False):
     builtin_tools: bool | None
     """The built-in tools, prompt, skills and `AGENTS.md`. On by default, except for a bare `Agent`."""
     capabilities: Sequence[AnyCapability] | None
-    mcp_servers: Mapping[str, Mapping[str, Any]] | None
+    mcp_servers: Mapping[str, McpServerConfig] | None
     agents: Mapping[str, AgentDefinition] | None
     cwd: str | os.PathLike[str] | None
     env: Mapping[str, str] | None

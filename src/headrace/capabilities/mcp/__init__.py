@@ -14,13 +14,13 @@ from ...core.capability import AbstractCapability
 from ...core.conversation import Conversation
 from ...core.tasks import in_thread, stop
 from ...exceptions import needs_extra
-from .settings import read_settings
+from .settings import McpServerConfig, read_settings
 
 
 class MCP(AbstractCapability[Any]):
     """Connects to each server for as long as a conversation lasts. Its tools are `mcp__<server>__<tool>`."""
 
-    def __init__(self, servers: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(self, servers: Mapping[str, McpServerConfig]) -> None:
         self._settings = {name: read_settings(name, given) for name, given in servers.items()}
 
     @asynccontextmanager

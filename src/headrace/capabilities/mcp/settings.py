@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 from urllib.parse import unquote
 
 import msgspec
@@ -16,7 +16,36 @@ from ..redact import Redact
 
 MIN_CREDENTIAL_CHARS = 8
 
+_Transport: TypeAlias = Literal["stdio", "local", "http", "streamable-http", "sse", "sdk"]
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class McpOAuthConfig(TypedDict, total=False):
+    open_url: Callable[[str], object]
+    scopes: Sequence[str]
+    client_id: str
+    client_secret: str
+    issuer: str
+    redirect_uri: str
+
+
+class McpServerConfig(TypedDict, total=False):
+    """A value of `mcp_servers`, for type checkers. `Settings` is what it is read into."""
+
+    type: _Transport
+    command: str | os.PathLike[str]
+    args: Sequence[str | os.PathLike[str]]
+    env: Mapping[str, str]
+    cwd: str | os.PathLike[str]
+    url: str
+    headers: Mapping[str, str]
+    oauth: McpOAuthConfig | bool
+    auth: object
+    instance: object
+    tools: Sequence[str]
+    elicitation: bool
+    connect_timeout: float
+    call_timeout: float
 
 
 class OAuthSettings(msgspec.Struct, forbid_unknown_fields=True):
@@ -37,7 +66,7 @@ class OAuthSettings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
-    type: Literal["stdio", "local", "http", "streamable-http", "sse", "sdk"] | None = None
+    type: _Transport | None = None
     command: str = ""
     args: list[str] = []
     env: dict[str, str] = {}
