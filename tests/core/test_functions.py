@@ -1,6 +1,7 @@
 """Tools and output functions as people write them, what they return, and the slips of a model."""
 
 import array
+import asyncio
 import itertools
 import json
 import sqlite3
@@ -22,7 +23,7 @@ from typing_extensions import TypeAliasType
 from headrace import Agent, Client, HookResult, Hooks, ModelRetry, Redact, RunContext, Tool, UserError
 from headrace.capabilities import ProcessEventStream
 from headrace.messages import BinaryContent, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
-from headrace.testing import FunctionModel
+from headrace.testing import DeltaToolCall, FunctionModel
 from tests.session.support import data, parts_in, results_in, watched
 from tests.support import Script, call
 
@@ -306,9 +307,15 @@ async def leaving_tool():
     sys.exit(2)
 
 
+async def leaving_in_a_task():
+    await asyncio.gather(asyncio.wait_for(leave(), 5), asyncio.sleep(0))
+
+
 @pytest.mark.parametrize(
     "options",
     [
+        {"tools": [Tool(leaving_in_a_task, name="it")]},
+        {"instructions": leaving_in_a_task},
         {"tools": [Tool(lambda: sys.exit(2), name="it")]},
         {"tools": [Tool(leaving_tool, name="it")]},
         {"instructions": lambda: sys.exit(2)},
@@ -320,6 +327,26 @@ async def test_system_exit_fails_only_its_run(options):
     model = Script([call("it", "a"), call("it", "b")], "Done.")
     with pytest.raises(RuntimeError, match="tried to exit the program, with 2"):
         await Agent(model, **options).run("go")
+
+
+def test_the_programs_own_task_can_still_exit_after_a_run():
+    async def main():
+        await Agent(Script("Done.")).run("go")
+        await asyncio.create_task(leave())
+
+    with pytest.raises(SystemExit):
+        asyncio.run(main())
+
+
+async def test_a_decimal_keeps_every_digit_that_the_model_wrote():
+    def pay(amounts: list[Decimal], rate: float):
+        return [repr(each) for each in (*amounts, rate)]
+
+    written = '{"amounts": [12345678901234567.89, 0.1], "rate": 0.12345678901234567890}'
+    model = Script({0: DeltaToolCall("pay", written, "a")}, "Done.")
+    result = await Agent(model, tools=[pay]).run("go")
+    paid = ["Decimal('12345678901234567.89')", "Decimal('0.1')", "0.12345678901234568"]
+    assert result.all_messages()[2].parts[0].content == paid
 
 
 async def test_json_in_a_string_is_read_only_where_no_string_is_wanted():
@@ -340,7 +367,7 @@ async def test_json_in_a_string_is_read_only_where_no_string_is_wanted():
 )
 async def test_a_slip_in_the_answer_costs_no_retry(reply):
     output = (await Agent(Script(reply), output_type=list[Decimal], retries=0).run("go")).output
-    assert [round(each, 5) for each in output] == [1]
+    assert output == [Decimal("1.000000000000000000001")]
 
 
 @pytest.mark.parametrize("streams", [True, False])

@@ -29,7 +29,8 @@ from ..messages import (
     SubagentEvent,
 )
 from .channel import Channel
-from .tasks import join, not_exiting, stop
+from .exits import not_exiting
+from .tasks import join, stop
 
 Handler: TypeAlias = Callable[
     [AsyncIterator[AgentStreamEvent]], AsyncIterable[AgentStreamEvent] | Awaitable[object]

@@ -18,7 +18,7 @@ from ..messages import ModelResponse, ToolCallPart
 from .context import RunContext
 from .deferred import DeferredToolRequests
 from .parameters import ModelRequestParameters, ToolDefinition
-from .schema import SchemaShape, Shape, TypeShape, decode_fields, to_json, with_json_read
+from .schema import SchemaShape, Shape, TypeShape, decode_fields, to_json, with_exact_numbers, with_json_read
 from .signature import with_context
 from .tasks import resolved, without_blocking
 from .tool import Tool
@@ -56,10 +56,8 @@ class Form:
         return {"type": "object"} | wrapper | shared
 
     async def read(self, ctx: RunContext[Any], text: str) -> Any:
-        json: str | bytes = text
-        if not text.startswith("["):
-            json = self._fields_read(text)
-        value = self.shape.validate(json)
+        text = with_exact_numbers(text, self.shape)
+        value = self.shape.validate(text if text.startswith("[") else self._fields_read(text))
         if not self.function:
             return value
         function = self.function.bound(ctx, value)
@@ -67,7 +65,6 @@ class Form:
         return await (resolved(function()) if ctx.in_durable_context else without_blocking(function))
 
     def _fields_read(self, text: str) -> str | bytes:
-        """Numbers stay as they were written, since a `Decimal` would lose digits in a float."""
         try:
             fields: dict[str, Any] = decode_fields(text)
             texts = {

@@ -13,11 +13,12 @@ from .capability import AnyCapability, open_capabilities, using
 from .chain import StageBody
 from .context import RunContext
 from .deps import check_deps
+from .exits import guard_new_tasks, not_exiting
 from .loop import take_steps
 from .model_call import model_offer
 from .run import Run
 from .signature import with_context
-from .tasks import join, not_exiting, resolved
+from .tasks import join, resolved
 
 # Seconds that handlers get for the events still on their way to them.
 GRACE_AFTER_FAILURE = 0.5
@@ -96,6 +97,8 @@ class Runner:
     async def _live(self) -> None:
         run, lifetime, conversation = self.run, self._lifetime, self.run.conversation
         lifetime.task = self.task
+        if not run.effects.durable:  # A workflow's event loop is the engine's own.
+            guard_new_tasks()
         outer_sink, conversation.sink = conversation.sink, run.stream.record
         try:
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import types
 import typing
@@ -93,6 +94,10 @@ class TypeShape:
             schema = schema["$defs"][reference.rpartition("/")[2]] | schema
         return schema
 
+    @cached_property
+    def has_decimals(self) -> bool:
+        return "'type': 'decimal'" in repr(self.adapter.core_schema)
+
     def validate(self, json: str | bytes) -> Any:
         from pydantic_core import ValidationError
 
@@ -129,6 +134,15 @@ class SchemaShape:
         if problems:
             raise _invalid(problems)
         return value
+
+
+def with_exact_numbers(json: str, shape: Shape) -> str:
+    """Pydantic reads numbers through floats. Where a `Decimal` may be wanted, long ones become strings."""
+    if re.search(r"\d[\d.]{15}", json) and getattr(shape, "has_decimals", False):
+        with suppress(ValueError, RecursionError):
+            read = msgspec.json.Decoder(float_hook=lambda it: it if len(it) > 15 else float(it)).decode
+            return to_json(read(json)).decode()
+    return json
 
 
 def with_json_read(values: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:

@@ -235,6 +235,10 @@ class SignatureShape:
     def validator(self) -> object:
         return self._shape.adapter
 
+    @property
+    def has_decimals(self) -> bool:
+        return self._shape.has_decimals
+
     def _unwrapped(self, json: str | bytes) -> str | bytes:
         """A model may put the object under the parameter's name. Ignoring that key would drop every field."""
         with suppress(ValueError):

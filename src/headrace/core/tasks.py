@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
+from .exits import not_exiting
+
 T = TypeVar("T")
 
 
@@ -106,17 +108,6 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 
     threads, context = _threads(os.getpid()), contextvars.copy_context()
     return await asyncio.get_running_loop().run_in_executor(threads, context.run, call)
-
-
-class not_exiting:
-    """Around users' code. asyncio would let a `SystemExit`, such as argparse's, end the whole event loop."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, SystemExit):
-            raise RuntimeError(f"Code in the run tried to exit the program, with {error.code!r}") from error
 
 
 async def without_blocking(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

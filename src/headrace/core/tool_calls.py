@@ -26,12 +26,13 @@ from ..messages.parts import unshared
 from ..messages.record import to_plain
 from . import questions
 from .execution import execute
+from .exits import not_exiting
 from .journal import CallsPlanned, OpenCall, Step
 from .loading import precompute
 from .retries import answer_context, budget_key, reject_answer, spend_tool_retry
 from .run import Run
-from .schema import with_json_read
-from .tasks import not_exiting, stop
+from .schema import with_exact_numbers, with_json_read
+from .tasks import stop
 from .tool import ToolCall
 
 
@@ -107,6 +108,7 @@ def _check(run: Run, open: OpenCall) -> CheckedCall:
     if not run.offers(tool):  # It is refused, and must not be told to try again.
         return CheckedCall(open, call=ToolCall(tool, part.tool_call_id, part.args_as_dict()))
     try:
+        part = replace(part, args=with_exact_numbers(part.args_as_json_str(), tool.shape))
         args = with_json_read(part.args_as_dict(raise_if_invalid=True), tool.shape.json_schema)
         (call := ToolCall(tool, part.tool_call_id, args)).validate()
     except (ValueError, ModelRetry) as error:

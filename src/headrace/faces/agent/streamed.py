@@ -9,10 +9,11 @@ from typing import Any, Generic, Literal, Self
 
 from msgspec.structs import replace
 
+from ...core.exits import not_exiting
 from ...core.output import OUTPUT_TOOL
 from ...core.response_writer import text_buffer
 from ...core.runner import Runner
-from ...core.tasks import Signal, not_exiting
+from ...core.tasks import Signal
 from ...exceptions import ModelRetry, UserError
 from ...messages import (
     AgentStreamEvent,
