@@ -5,6 +5,7 @@ Run as a program, it speaks stdio. `HttpStub` is the same server over HTTP, with
 
 import json
 import os
+import subprocess
 import sys
 import time
 
@@ -58,6 +59,17 @@ def serve_stdio(script):
             sys.exit("expected initialize")
         elif tool == "die":
             sys.exit("out of memory")
+        elif tool == "orphan":  # Its child holds its stdout, until nobody reads that.
+            wait = "import select; poll = select.poll(); poll.register(1, 0); poll.poll(60_000)"
+            subprocess.Popen([sys.executable, "-S", "-c", wait], stdin=subprocess.DEVNULL)
+            sys.exit("out of memory")
+        elif tool == "block":
+            time.sleep(arguments["seconds"])
+            send(id=id, result=text("unblocked"))
+        elif tool == "write":
+            print(arguments["text"].replace("ID", str(id)), end="", flush=True)
+            if arguments.get("then") == "exit":
+                sys.exit()
         elif tool == "ask":
             send(id=f"for-{id}", method="elicitation/create", params=arguments)
             if "then" in arguments:
@@ -83,6 +95,7 @@ class HttpStub:
         self.stale_status, self.as_events = stale_status, as_events
         self.sessions, self.calls, self.port = set(), [], 0
         self.refusal = self.interfere = None
+        self.hung_sessions = set()
 
     async def __aenter__(self):
         from aiohttp import web
@@ -101,6 +114,8 @@ class HttpStub:
         await self._runner.cleanup()
 
     async def _handle(self, request):
+        import asyncio
+
         from aiohttp import web
 
         message, session = await request.json(), request.headers.get("mcp-session-id")
@@ -116,6 +131,8 @@ class HttpStub:
             self.calls.append(message["params"]["name"])
             if self.interfere and (response := await self.interfere(request)) is not None:
                 return response
+        while session in self.hung_sessions and request.transport:
+            await asyncio.sleep(0.005)
         body = json.dumps({"jsonrpc": "2.0", "id": message["id"], **answer(self.script, message)})
         body = body.encode().replace(b"BAD_BYTE", b"\xff")
         response = web.Response(

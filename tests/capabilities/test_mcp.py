@@ -127,14 +127,6 @@ async def test_tools_need_approval(tmp_path):
     assert [result.outcome for result in results(run.all_messages())] == ["denied", "success"]
 
 
-async def test_a_hung_call_is_a_tool_error_and_the_server_stays_usable(tmp_path):
-    model = Script(("mcp__s__hang", {}), ("mcp__s__a", {}))
-    run = await agent(model, {"s": stub("hang", "a", call_timeout=0.3)}, cwd=tmp_path).run("go")
-    hung, after = results(run.all_messages())
-    assert hung.outcome == "failed" and "within 0.3 seconds" in hung.content
-    assert after.content == "a"
-
-
 async def test_cancelling_a_run_stops_the_server(tmp_path):
     called = asyncio.Event()
 
@@ -282,6 +274,52 @@ async def test_a_cursor_that_does_not_advance_ends_the_list():
 
 async def test_a_server_that_exits_unless_the_handshake_comes_first():
     assert (await call(stub("a", fussy=True), ("a", {})))[0].content == "a"
+
+
+ANSWER = '{"jsonrpc": "2.0", "id": ID, "result": {"content": "é"}}'
+
+
+async def test_a_reply_that_is_not_valid_fails_its_call_and_is_quoted():
+    replies = [
+        '{"jsonrpc": "2.0", "id": ID, "result": null}',
+        '{"jsonrpc": "2.0", "id": "ID", "result": "done"}',
+        '{"jsonrpc": "2.0", "id": ID, "error": "no such table"}',
+        '{"jsonrpc": "2.0", "id": ID, "error": {"message": "no code"}}',
+        '{"jsonrpc": "2.0", "id": ID}',
+        '{"id": ID, "result": {}}',
+        '{"jsonrpc": "2.0", "id": ID, "result": {"content": "a raw\ttab"}}',
+    ]
+    calls = [("write", {"text": f"{each}\n"}) for each in (*replies, ANSWER)]
+    *failed, after = await call(stub("write", call_timeout=2), *calls)
+    for each in failed:
+        assert "Its reply is not valid" in each.content and "may have had some of its effects" in each.content
+    assert "no such table" in failed[2].content and after.content == "é"
+
+
+@pytest.mark.parametrize("as_events", [False, True])
+async def test_a_null_result_over_http_fails_its_call(as_events):
+    async with HttpStub("a", answers={"tools/call": None}, as_events=as_events) as server:
+        (failed,) = await call(server.settings | {"call_timeout": 2}, ("a", {}))
+    assert "may have had some of its effects" in failed.content and "seconds" not in failed.content
+
+
+async def test_other_lines_are_not_taken_for_a_reply():
+    lines = [
+        '{"level": "info", "id": ID}',
+        '{"jsonrpc": "2.0", "id": ID, "method": 7}',
+        '{"jsonrpc": "2.0", "id": [ID], "result": null}',
+        '{"jsonrpc": "2.0", "id": 999, "result": null}',
+        *("ID", "[ID]", '"id"', "", "[" * 5000),
+    ]
+    (result,) = await call(
+        stub("write", call_timeout=2), ("write", {"text": "\n".join([*lines, ANSWER, ""])})
+    )
+    assert result.content == "é"
+
+
+async def test_a_last_line_needs_no_line_break():
+    (result,) = await call(stub("write", call_timeout=2), ("write", {"text": ANSWER, "then": "exit"}))
+    assert result.content == "é"
 
 
 @pytest.mark.parametrize("as_events", [False, True])

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from headrace import Agent, AgentClient, AgentOptions, Client
 from headrace.capabilities import MCP, AbstractCapability
-from headrace.capabilities.mcp import opened, server
+from headrace.capabilities.mcp import connection, opened, server
 from headrace.core.conversation import Conversation
 from headrace.messages import McpStatusChanged
 from tests.capabilities.mcp_stub import HttpStub, stub
@@ -70,6 +70,47 @@ async def test_a_server_that_dies_in_a_call_is_started_again_and_the_call_is_not
     assert after.content == "a"
     assert Path("calls").read_text().split() == ["die", "a"]
     assert_ended(Path("pid").read_text())
+
+
+async def test_a_death_is_noticed_while_a_child_of_the_server_holds_its_stdout(monkeypatch):
+    monkeypatch.setattr(connection, "SECONDS_BETWEEN_PINGS", 0.02)
+    died, after = await call(stub("orphan", "a", call_timeout=5), ("orphan", {}), ("a", {}))
+    assert "It closed the connection" in died.content and after.content == "a"
+    assert Path("calls").read_text().split() == ["orphan", "a"]
+
+
+async def test_a_busy_server_may_leave_pings_unanswered_while_its_call_has_time(monkeypatch):
+    monkeypatch.setattr(connection, "SECONDS_BETWEEN_PINGS", 0.02)
+    monkeypatch.setattr(connection, "PING_TIMEOUT", 0.02)
+    (result,) = await call(stub("block"), ("block", {"seconds": 0.15}))
+    assert result.content == "unblocked"
+
+
+async def test_a_server_that_answers_neither_a_call_nor_a_ping_is_started_again(monkeypatch):
+    monkeypatch.setattr(connection, "PING_TIMEOUT", 0.05)
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.4)  # Longer than a call may take.
+    hung, after = await call(stub("block", "a", call_timeout=0.3), ("block", {"seconds": 60}), ("a", {}))
+    assert "within 0.3 seconds" in hung.content and "may have had some of its effects" in hung.content
+    assert after.content == "a"
+    assert Path("calls").read_text().split() == ["block", "a"]
+
+
+async def test_a_server_that_answers_a_ping_is_kept_after_a_call_times_out():
+    async with chat_with(stub("hang", "a", call_timeout=0.3)) as chat:
+        assert "within 0.3 seconds" in (await chat.call("hang"))[0].content
+        assert (await chat.call("a"))[0].content == "a"
+        assert not chat.of_type("session.mcp_server_status_changed")
+
+
+async def test_an_http_session_that_hangs_is_replaced(monkeypatch):
+    monkeypatch.setattr(connection, "PING_TIMEOUT", 0.05)
+    async with HttpStub("a") as http, chat_with(http.settings | {"call_timeout": 0.3}) as chat:
+        http.hung_sessions = set(http.sessions)
+        assert "within 0.3 seconds" in (await chat.call("a"))[0].content
+        assert (await chat.call("a"))[0].content == "a"
+        assert await chat.statuses(2) == ["pending", "connected"]
+        assert "ping" in chat.of_type("session.mcp_server_status_changed")[0].error
+        assert http.calls == ["a", "a"]
 
 
 async def test_a_session_hears_of_a_death_between_prompts():

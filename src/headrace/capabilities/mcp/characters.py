@@ -33,7 +33,10 @@ class Decoder(codecs.IncrementalDecoder):
 
     def decode(self, input: ReadableBuffer, final: bool = False) -> str:
         text, self._held_back = self._held_back + self._utf8.decode(input, final), ""
-        self._line_length = len(text) - text.rfind("\n") if "\n" in text else self._line_length + len(text)
+        if final and (text or self._line_length):
+            text += "\n"  # The stdio transport would drop a last line that has no end.
+        _, line_break, last_line = text.rpartition("\n")
+        self._line_length = len(last_line) + (0 if line_break else self._line_length)
         if self._line_length > MAX_MESSAGE_CHARS:
             raise ValueError(f"It sent a message of more than {MAX_MESSAGE_CHARS:,} characters.")
         text = text.replace(r"\\", _BACKSLASH)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import tempfile
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 import anyio
 import mcp
+from anyio.abc import TaskGroup
 from mcp import types
 from mcp.client import IncomingMessage
 from mcp.client.subscriptions import SubscriptionLost
@@ -32,6 +34,8 @@ from .transports import open_transport
 MAX_STDERR_BYTES = 1 << 16
 SECONDS_BETWEEN_LISTINGS = 0.1
 SECONDS_BETWEEN_SUBSCRIPTIONS = 1.0
+SECONDS_BETWEEN_PINGS = 5.0
+PING_TIMEOUT = 5.0
 MAX_SECONDS_FOR_NEW_LISTING = 5.0
 
 logger = logging.getLogger("headrace")
@@ -102,6 +106,8 @@ class Connection:
                     await self._connect(exits, cwd, probes)
                     tasks = await exits.enter_async_context(anyio.create_task_group())
                     tasks.start_soon(self._subscribe)
+                    if self.settings.command:
+                        tasks.start_soon(self._ping_during_calls, tasks)
                     self._on_listing(await read_listing(self.client, self.settings))
                     self.is_open = True
                     self.changed.wake()
@@ -138,9 +144,29 @@ class Connection:
         if not (exchange.in_http_session and exchange.http_status in (400, 404)):
             return exchange.unreachable
         # Many servers answer 400 for a session that they do not know, and any may for one bad request.
-        with suppress(Exception), (ping := Exchange(self.settings.connect_timeout)).timed():
-            await self.client.session.send_ping()
+        await self._answers_ping(ping := Exchange(self.settings.connect_timeout))
         return ping.http_status in (400, 404)
+
+    async def lose_if_hung(self) -> None:
+        """After a call timed out. If the server answers a ping, only that tool was slow."""
+        if not await self._answers_ping(Exchange(PING_TIMEOUT)):
+            self.lose(Problem("It answered neither a call nor a ping."))
+
+    async def _answers_ping(self, ping: Exchange) -> bool:
+        """An error counts as an answer, since the protocol without a handshake has no ping."""
+        try:
+            with ping.timed():
+                await self.client.session.send_ping()
+        except Exception as error:
+            return not isinstance(error, Silent)
+        return True
+
+    async def _ping_during_calls(self, tasks: TaskGroup) -> None:
+        """A dead server's stdout stays open while a child of it lives. Only a write then shows the death."""
+        while True:
+            await asyncio.sleep(SECONDS_BETWEEN_PINGS)
+            if self.calls:  # A busy server may answer late, so the ping has no time limit.
+                tasks.start_soon(self._answers_ping, Exchange(math.inf))
 
     # Changes to what it offers.
 

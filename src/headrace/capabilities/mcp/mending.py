@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import logging
+from contextlib import suppress
 from typing import Any
 
 from mcp import types
 from mcp.client import MCPMessage, SendNext
+from mcp.shared.message import SessionMessage
 from pydantic import TypeAdapter, ValidationError
 
 from ...core.schema import to_json
@@ -38,6 +41,19 @@ async def mend_answer(server: str, message: MCPMessage[Any], send: SendNext) -> 
         items = (_texts(each, address, "name", "description", "mimeType") for each in _items(answer, key))
         return answer | {key: [{"name": "", **each} for each in items if address in each]}
     return answer
+
+
+def error_for_invalid_reply(refusal: ValidationError) -> SessionMessage | None:
+    """`mcp` drops a reply that it cannot read, which would leave the request waiting."""
+    # Only these two kinds of error hold the whole message: one as text, and the other as data.
+    inputs = {each["type"]: each["input"] for each in reversed(refusal.errors())}
+    with suppress(KeyError, ValueError, RecursionError):
+        reply = inputs.get("missing") or json.loads(inputs["json_invalid"], strict=False)
+        if type(reply) is dict and "method" not in reply and reply.keys() & {"jsonrpc", "result", "error"}:
+            text = f"Its reply is not valid: {to_json(reply).decode()}"
+            error = types.ErrorData(code=types.PARSE_ERROR, message=text)
+            return SessionMessage(types.JSONRPCError(jsonrpc="2.0", id=reply["id"], error=error))
+    return None
 
 
 def _items(holder: dict[str, Any], key: str) -> list[Any]:

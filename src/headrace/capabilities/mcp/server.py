@@ -129,7 +129,7 @@ class Server:
         """Raises `ToolError` for whatever goes wrong with the server."""
         may_resend = True
         while True:
-            with anyio.move_on_after(self.settings.call_timeout):
+            with anyio.move_on_after(max(self.settings.call_timeout, self.settings.connect_timeout)):
                 await self.ready()
             if not (connection := self._connection):
                 raise self._failure(ctx, f"is not connected, so the call was not made. {self.error or ''}")
@@ -148,7 +148,10 @@ class Server:
                     self._set_status("needs-auth", problem)  # It stays open: other calls may be allowed.
                 elif isinstance(error, ConnectionClosedError):
                     connection.list_again()  # This finds out whether the server is still there.
-                effects = UNKNOWN_EFFECTS if isinstance(error, ConnectionClosedError | Silent) else ""
+                elif isinstance(error, Silent):
+                    await connection.lose_if_hung()
+                unreadable = isinstance(error, mcp.MCPError) and error.code == mcp.types.PARSE_ERROR
+                effects = UNKNOWN_EFFECTS * (unreadable or isinstance(error, ConnectionClosedError | Silent))
                 raise self._failure(ctx, f"failed. {problem.text}{effects}") from error
             finally:
                 connection.end_call(call)

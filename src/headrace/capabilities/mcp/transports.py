@@ -11,10 +11,12 @@ import httpx2
 import mcp
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+from pydantic import ValidationError
 
 from ...core.tasks import in_thread
 from .characters import ENCODING, MAX_MESSAGE_CHARS, Decoder
 from .exchange import CURRENT
+from .mending import error_for_invalid_reply
 from .settings import Settings
 
 
@@ -72,14 +74,18 @@ class _WatchedStream:
     """A transport's read stream. The client leaves it when it ends, but tells only the calls under way."""
 
     def __init__(self, stream: Any, on_end: Callable[[], None]) -> None:
-        self._stream = stream
+        self._stream, self._items = stream, aiter(stream)
         self._on_end = on_end
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def __aiter__(self) -> Any:
-        return aiter(self._stream)
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        item = await anext(self._items)
+        return (isinstance(item, ValidationError) and error_for_invalid_reply(item)) or item
 
     async def __aenter__(self) -> Self:
         await self._stream.__aenter__()
