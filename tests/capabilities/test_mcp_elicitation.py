@@ -181,6 +181,14 @@ async def test_a_viewer_answers_or_refuses_a_stored_question():
     assert accepted["content"] == {"a": "one", "b": 2} and declined == {"action": "decline"}
 
 
+async def test_two_calls_at_once_ask_one_question_each():
+    async with Viewer([("mcp__s__ask", NAME), ("mcp__s__ask", NAME)]) as viewer:
+        questions = [await viewer.next(), await viewer.next()]
+        for question, name in zip(questions, ["Ann", "Bo"], strict=True):
+            await viewer.session.answer(question.request_id, name)
+        assert [json.loads(each)["content"]["name"] for each in await viewer.results()] == ["Ann", "Bo"]
+
+
 async def test_aborting_closes_the_question_and_the_server_stays_usable():
     async with Viewer(("mcp__s__ask", NAME), ("mcp__s__a", {})) as viewer:
         question = await viewer.next()

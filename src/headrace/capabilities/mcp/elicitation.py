@@ -33,6 +33,9 @@ class Call(Exchange):
             self.restart_clock()
             await self.ctx.report_progress(message or f"{progress:g}" + (f"/{total:g}" if total else ""))
 
+    def is_asking(self) -> bool:
+        return not all(task.done() for task in self._asking)
+
     async def ask(self, server: str, request: types.ElicitRequestParams) -> types.ElicitResult | None:
         """None if the call ends first."""
 
@@ -67,7 +70,8 @@ async def elicit(
 ) -> types.ElicitResult:
     # Over stdio, the protocol with a handshake does not say which call a request belongs to.
     current = CURRENT.get()
-    calls = [current] if isinstance(current, Call) else list(under_way)
+    # A call that is not asking yet comes first, as two questions at once are most likely for two calls.
+    calls = [current] if isinstance(current, Call) else sorted(under_way, key=Call.is_asking)
     if len({run_of(call.ctx).root.conversation for call in calls}) > 1:
         logger.warning(
             "The MCP server %r asked a question during the calls of several conversations.", server
