@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import json
 import mmap
 import os
 import pty
@@ -19,6 +20,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel, create_model
 
 from headrace import Agent, AgentOptions, Client, PartDeltaEvent, Redact, query
 from headrace.testing import DeltaToolCall, FunctionModel
@@ -147,6 +150,32 @@ async def many_runs(size: int, stored: bool = False) -> float:
     return (marks[1] - marks[0]) / MIB
 
 
+class Row(BaseModel, frozen=True):
+    name: str
+
+
+async def snapshots(size: int, kind: Any, item: Any = str) -> float:
+    """A model that holds one collection, with a snapshot for every 4 characters."""
+    words = [f"word-{number:05}" for number in range(size)]
+    items = words if item is str else [{"name": word} for word in words]
+    written = json.dumps({"items": dict(zip(words, items, strict=True)) if kind is dict else items})
+    holder = create_model("Holder", items=(kind[str, item] if kind is dict else kind[item], ...))
+
+    async def reply(messages: object, info: object) -> AsyncIterator[str]:
+        for start in range(0, len(written), 4):
+            yield written[start : start + 4]
+
+    async def read() -> None:
+        async with agent.run_stream("go") as result:
+            async for snapshot in result.stream_output(debounce_by=None):
+                count = len(snapshot.items)
+        check("items", count, size)
+
+    agent: Agent[Any, Any] = Agent(FunctionModel(stream_function=reply), output_type=holder)
+    await read()
+    return await cpu_of(read()) / size * 1e6
+
+
 REDACT = [Redact(patterns=[r"sk-\w{20,}"], secrets=["hunter2"])]
 PER_DELTA = "µs a delta", (2_000, 20_000)
 CASES: dict[str, tuple[Callable[[int], Awaitable[float]], str, tuple[int, int]]] = {
@@ -160,6 +189,11 @@ CASES: dict[str, tuple[Callable[[int], Awaitable[float]], str, tuple[int, int]]]
     "append": (append, "µs a stored event", (100, 100_000)),
     "prompt": (prompts, "µs a prompt", (100, 1_000)),
     "resume": (partial(prompts, resume=True), "µs a message", (500, 5_000)),
+    **{
+        f"{kind.__name__}-of-{name}": (partial(snapshots, kind=kind, item=item), "µs an item", (500, 5_000))
+        for kind in (list, set, dict)
+        for name, item in (("text", str), ("rows", Row))
+    },
     "slow-reader": (slow_reader, "MiB more", (100_000, 1_000_000)),
     "runs": (many_runs, "MiB more", (1_000, 10_000)),
     "queries": (partial(many_runs, stored=True), "MiB more", (1_000, 10_000)),

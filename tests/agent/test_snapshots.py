@@ -3,10 +3,11 @@ import dataclasses
 import json
 import random
 from datetime import datetime
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, model_validator
 from typing_extensions import TypedDict
 
 from headrace import Agent
@@ -193,6 +194,61 @@ class Order(BaseModel):
 
 def test_constraints_and_validators_see_the_whole_list():
     assert [each.total for each in snapshots_of(Order, '{"prices": [1, 2, 4, 8]}')] == [3, 7]
+
+
+@pytest.mark.parametrize("kind", [set, frozenset, tuple, list, dict])
+@pytest.mark.parametrize("held", [False, True])
+def test_each_snapshot_of_a_collection_is_what_the_text_so_far_gives(kind, held):
+    annotation = {tuple: tuple[str, ...], dict: dict[str, str]}.get(kind, kind[str])
+    holder = create_model("Holder", items=(annotation, ...), note=(str, ""))
+    rng = random.Random(3)
+    for _ in range(20):
+        words = ["".join(rng.choices("ab", k=rng.randint(0, 3))) for _ in range(8)]  # Many are the same.
+        items = {str(at): word for at, word in enumerate(words)} if kind is dict else words
+        text, size = json.dumps({"items": items, "note": "abc"} if held else items), rng.randint(1, 12)
+        reader, expected = PartialJson(), []
+        for start in range(0, len(text), size):
+            reader.feed(text[start : start + size])
+            reader.settle()
+            if not held or "items" in reader.root:
+                expected.append(holder(**reader.root) if held else kind(reader.root))
+        seen = snapshots_of(holder if held else annotation, text, size)
+        assert seen == [value for value, _ in groupby(expected)]
+        assert all(type(each.items if held else each) is kind for each in seen)
+
+
+def test_an_item_of_a_set_is_not_hashed_again_for_each_snapshot():
+    hashed = []
+
+    class Tag(BaseModel, frozen=True):
+        id: int
+
+        def __hash__(self):
+            hashed.append(self.id)
+            return self.id
+
+    snapshots = Snapshots(Output(set[Tag]))
+    for character in json.dumps([{"id": number} for number in range(30)]):
+        snapshots.feed(character)
+        snapshots.latest(NOTHING)
+    assert hashed.count(0) == hashed.count(29) > 0
+
+
+class Post(BaseModel):
+    tags: set[str] = set()
+    trail: list[str] = []
+    title: str = ""
+
+    @model_validator(mode="after")
+    def add_title(self):
+        self.tags.add(self.title)
+        self.trail.append(self.title)
+        return self
+
+
+def test_a_validator_that_adds_to_a_collection_leaves_other_snapshots_alone():
+    text = '{"tags": ["a"], "trail": ["b"], "title": "cd"}'
+    assert snapshots_of(Post, text)[-1] == Post.model_validate_json(text)
 
 
 validated = []

@@ -1,7 +1,7 @@
 """Typed snapshots of an answer that is still being written.
 
 The answer's own Pydantic schema validates each one, so aliases, unions and validators work as they do at
-the end. Only its lists and dicts are swapped, for ones that remember the items that are finished.
+the end. Only its collections are swapped, for ones that remember the items that are finished.
 """
 
 from __future__ import annotations
@@ -24,18 +24,20 @@ _COLLECTIONS = {"set": set, "frozenset": frozenset, "tuple": tuple}
 _WHOLE_STRINGS = {"date", "datetime", "time", "timedelta", "decimal", "enum", "literal", "url"}
 # These may keep or change the very object that they are given.
 _HANDS_ON = {"any", "is-instance", "generator", "function-before", "function-wrap", "function-plain"}
+# These may change a collection that is already validated.
+_SEES_RESULT = {"function-after", "function-wrap"}
 
 
 class Progress:
-    """How far one list or dict has been validated."""
+    """How far one collection has been validated."""
 
     __slots__ = ("count", "done", "failed", "source", "tail", "value")
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, kind: type) -> None:
         self.source = source  # Keeps its id from being used again.
         self.count = 0
-        self.done = type(source)()
-        self.tail = type(source)()  # The unfinished item, as it last was valid.
+        self.done = kind()  # A set stays a set here, so that no item is hashed again.
+        self.tail = kind()  # The unfinished item, as it last was valid.
         self.value: Any = None
         self.failed = False
 
@@ -51,6 +53,7 @@ class Snapshots:
         self._growing: Any = _NOTHING
         self._validate: Callable[[Any], Any] = lambda value: value
         self._copies = not isinstance(form.shape, TypeShape)
+        self._reuses_collections = True
         if isinstance(form.shape, TypeShape):
             from pydantic_core import SchemaValidator
 
@@ -74,7 +77,7 @@ class Snapshots:
         root = given[0] if given else json.root
         try:
             value = self._validate(root[WRAPPER_KEY] if self._wrapped and type(root) is dict else root)
-            if value is self._last or value == self._last:
+            if value is self._last or (not _dict_grew(value, self._last) and value == self._last):
                 return default
         except Exception:  # A validator may fail in any way on half an answer. It gets the whole one later.
             return default
@@ -97,6 +100,8 @@ class Snapshots:
         }
         extra = node.get("extra_behavior") or node.get("config", {}).get("extra_fields_behavior")
         self._copies |= kind in _HANDS_ON or extra == "allow" or bool(node.get("custom_init"))
+        if kind in _SEES_RESULT or node.get("post_init") or node.get("custom_init"):
+            self._reuses_collections = False
         if kind == "json-or-python":
             return node | {"python_schema": node["json_schema"]}
         if kind in _WHOLE_STRINGS:
@@ -118,10 +123,13 @@ class Snapshots:
         def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
             if in_union and type(value) is list:
                 self._try(handler, value[:1])  # A union picks by how well the items that it sees fit.
-            items = self._items(id(node), value, handler)
+            collect = _COLLECTIONS.get(kind)
+            items = self._items(
+                id(node), value, (lambda part: collect(handler(part))) if collect else handler
+            )
             if len(items) not in sizes:
                 raise ValueError("too few or too many items")
-            return _COLLECTIONS[kind](items) if kind in _COLLECTIONS else items
+            return items
 
         return core_schema.no_info_wrap_validator_function(validate, node, ref=ref)
 
@@ -135,8 +143,8 @@ class Snapshots:
         if (progress := self._progress.get((schema, id(source)))) is None:
             if id(value) not in self._open:
                 return validate(value)
-            validate(type(source)())  # Fails if the schema wants the other kind of container.
-            progress = self._progress[schema, id(source)] = Progress(source)
+            empty = validate(type(source)())  # Fails if the schema wants the other kind of container.
+            progress = self._progress[schema, id(source)] = Progress(source, type(empty))
         if progress.failed:
             raise ValueError("an item is wrong")
 
@@ -150,7 +158,7 @@ class Snapshots:
                 new = validate(_part(value, progress.count, finished))
             finally:
                 self._growing = growing
-            if type(new) is list:
+            if isinstance(new, list | tuple):
                 progress.done += new
             else:
                 progress.done |= new
@@ -163,9 +171,9 @@ class Snapshots:
             and tail != progress.tail
         ):
             progress.tail, progress.value = tail, None
-        if progress.value is None:
+        if progress.value is None or not self._reuses_collections:
             done = progress.done
-            progress.value = done + progress.tail if type(done) is list else done | progress.tail
+            progress.value = done + progress.tail if isinstance(done, list | tuple) else done | progress.tail
         return progress.value
 
     @staticmethod
@@ -174,6 +182,14 @@ class Snapshots:
             return validate(items)
         except Exception:
             return None
+
+
+def _dict_grew(new: Any, old: Any) -> bool:
+    """Looks at the end of a dict, or of a model's dicts. `==` would read all that comes before it."""
+    if type(new) is dict and type(old) is dict:
+        return any(item not in old.items() for item in islice(reversed(new.items()), 1))
+    fields = getattr(new, "__dict__", {}).items()
+    return any(type(each) is dict and _dict_grew(each, getattr(old, name, None)) for name, each in fields)
 
 
 def _part(items: Any, start: int, end: int) -> Any:
