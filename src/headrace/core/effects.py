@@ -38,6 +38,10 @@ class Effects(Clock):
     async def call_tool(self, ctx: RunContext[Any], call: ToolCall) -> ToolReturnPart:
         return await call.tool.run(ctx, call)
 
+    async def judge(self, ctx: RunContext[Any], call: ToolCall, judge: Callable[[], Awaitable[T]]) -> T:
+        """Apply the permission rules to a call. They may read the disk."""
+        return await judge()
+
     async def ask(self, ctx: RunContext[Any], question: Question, ask: Callable[[], Awaitable[T]]) -> T:
         """Wait for a decision on a call that needs approval."""
         return await ask()
