@@ -25,6 +25,7 @@ from headrace import (
 )
 from headrace.capabilities import AuditLog
 from headrace.capabilities.permissions import PermissionResultAllow
+from headrace.exceptions import CallDeferred
 
 FOLDER = Path(os.environ["DURABLE_TEST_FOLDER"])
 NOTES = os.open(FOLDER / "notes.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -87,6 +88,10 @@ async def broken(ctx: RunContext[Deps]) -> str:
     raise KeyError("no such order")
 
 
+async def deliver() -> str:
+    raise CallDeferred
+
+
 async def noise(size: int) -> str:
     """Text that does not compress."""
     return random.Random(size).randbytes(size // 2).hex()
@@ -134,6 +139,13 @@ def agents(durability, **engine_options):
         agent("callback", can_use_tool=halve),
         agent("asking", tools=["AskUser"]),
         agent("unwatched", {"store": None, "event_stream_handler": None}),
+        agent(
+            "guarded",
+            tools=["Read", "Write", "Bash", deliver],
+            cwd=FOLDER,
+            allowed_tools=["Write"],
+            disallowed_tools=["Read(private*)"],
+        ),
     ]
     hooks = Hooks(
         pre_tool_use=lambda input: None, session_start=lambda input: HookResult(context="Be brief.")

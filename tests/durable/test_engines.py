@@ -449,6 +449,49 @@ async def test_what_a_project_offered_is_replayed_after_it_has_changed(run, engi
         await engine.tell("replay", run.id)
 
 
+async def test_verdicts_are_replayed_after_the_disk_has_changed(run, engine):
+    def link(**targets):
+        for name, target in targets.items():
+            (engine.folder / target).write_text(f"It is {target}.")
+            (engine.folder / name).unlink(missing_ok=True)
+            (engine.folder / name).symlink_to(target)
+
+    link(a="public", b="private", c=".env", d=".env", e="public")
+    reads = [("Read", {"file_path": name}) for name in "abcde"]
+    # It runs alone, so the calls before it are judged with the request, and the rest in units of their own.
+    write = "Write", {"file_path": "written", "content": ""}
+    others = ("deliver", {}), reads[2], ("pay", {"amount": 5}), ("Bash", {"command": "echo hi"})
+    await run.start(calls(*reads[:2], write, *others, *reads[3:]), ANSWER, agent="guarded")
+
+    async def answer(count, decision):
+        """The first request is that for `b`, which a rule settles."""
+        asked = (await run.sees("permission.requested", count + 1))[count]
+        await engine.tell("answer", run.id, asked.request_id, decision)
+
+    await answer(1, True)
+    await answer(2, False)
+    await run.sees("permission.requested", 4)
+    await asyncio.sleep(1.5)  # For the engine to record the calls that have run.
+    engine.kill()
+    link(a="private", b="public", c="public", d="private", e=".env")
+    await run.recover()
+    await answer(3, True)
+    await answer(4, True)
+    [question] = await run.sees("external_tool.requested")
+    await engine.tell("answer", run.id, question.request_id, False)
+
+    assert await run.outcome() == ANSWERED
+    results = [m["content"] for m in run.requests[1].json["messages"] if m["role"] == "tool"]
+    a, b, _, _, c, pay, echo, d, e = results
+    assert "It is public." in a and "It is .env." in c and "denied" in pay
+    assert (e, echo.strip()) == (a, "hi")
+    assert b == d == "Error: A rule forbids this path."
+    assert len(data(run.events, "permission.requested")) == 5
+    assert_legal(run.events)
+    if engine.name == "temporal":
+        await engine.tell("replay", run.id)
+
+
 async def test_a_conversation_past_the_payload_limit(run, engine):
     sizes = [6_000_000, *range(100_000, 100_020, 2)]
     await run.start(*(calls(("noise", {"size": size})) for size in sizes), ANSWER, agent="unwatched")

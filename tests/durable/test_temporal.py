@@ -142,6 +142,21 @@ async def test_a_worker_lets_go_of_mcp_servers_while_a_run_waits(in_workflow, mo
     assert isinstance(durability.client, Client)
 
 
+async def test_a_call_meets_the_workflows_rules_and_the_activitys_disk(in_workflow, tmp_path):
+    for machine, target in ("workflow", "public"), ("activity", "private"):
+        (tmp_path / machine).mkdir()
+        (tmp_path / machine / "a").symlink_to(target)
+    model = Script([call("Read", file_path="a")], "Done.")
+    options = {"tools": ["Read"], "capabilities": [TemporalDurability()]}
+    strict = Agent(model, cwd=tmp_path / "workflow", disallowed_tools=["Read(private)"], **options)
+
+    async def body():
+        return (await strict.run("Go.")).all_messages()[2].parts[0].content
+
+    served = Agent(model, cwd=tmp_path / "activity", **options)
+    assert await in_workflow(served, body, max_cached_workflows=0) == "A rule forbids this path."
+
+
 async def test_a_process_without_a_client_is_told_what_to_give():
     with pytest.raises(SessionBusy, match=r"TemporalDurability\(client="):
         await TemporalDurability().has_ended(Address("temporal", "order-17"))

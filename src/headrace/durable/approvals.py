@@ -13,7 +13,6 @@ from ..capabilities.permissions import (
     PermissionResult,
     PermissionResultAllow,
     PermissionResultDeny,
-    Permissions,
     ToolPermissionContext,
 )
 from ..capabilities.permissions.decisions import as_answer, consult_all
@@ -24,10 +23,11 @@ from ..core.run import Run, run_of
 from ..core.tool import ToolCall
 from ..exceptions import UserError
 from ..messages import Question
+from .verdicts import policies_of
 
 
 def callback_of(run: Run) -> CanUseTool | None:
-    return next(guard for guard in reversed(run.tool_guards) if isinstance(guard, Permissions)).can_use_tool
+    return policies_of(run)[-1].can_use_tool
 
 
 async def ask_callback(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Unpack
@@ -13,7 +14,7 @@ from ..exceptions import SessionBusy, needs_extra
 from .approvals import encode_decision
 from .commands import WorkflowGone
 from .durability import Durability, DurabilityOptions
-from .jobs import Address, Job
+from .jobs import Address, Job, Kind
 from .local import LocalWorkflow
 
 with needs_extra("dbos"):
@@ -72,7 +73,7 @@ class DBOSDurability(Durability):
 class _Workflow(LocalWorkflow):
     def __init__(self, durability: Durability, workflow_id: str, number: int) -> None:
         super().__init__(durability, workflow_id, number, f"{workflow_id} {number}")
-        self._reserved: dict[str, Any] = {}
+        self._reserved: defaultdict[tuple[str, Kind], list[Any]] = defaultdict(list)
         self._counting = asyncio.Lock()
         self._restarts: int | None = None
 
@@ -80,9 +81,9 @@ class _Workflow(LocalWorkflow):
         if not isinstance(self.run.error, errors.DBOSWorkflowConflictIDError):  # Another process carries on.
             await super().finish(ctx)
 
-    def expect(self, tool_call_id: str) -> None:
+    def expect(self, tool_call_id: str, kind: Kind) -> None:
         # DBOS knows a step by its number, and a call that waited for approval starts out of order.
-        self._reserved[tool_call_id] = DBOS.reserve_step()
+        self._reserved[tool_call_id, kind].append(DBOS.reserve_step())
 
     async def step(self, job: Job, attempt: Callable[[int], Awaitable[bytes]]) -> bytes:
         async def body() -> bytes:
@@ -97,8 +98,8 @@ class _Workflow(LocalWorkflow):
             backoff_rate=2,
             preemptible=True,
         )
-        reserved = job.call and job.kind == "tool" and self._reserved.pop(job.call.tool_call_id, None)
-        result: bytes = await (reserved or DBOS.reserve_step()).run_async(options, body)
+        reserved = job.call and self._reserved.get((job.call.tool_call_id, job.kind))
+        result: bytes = await (reserved.pop(0) if reserved else DBOS.reserve_step()).run_async(options, body)
         return result
 
     async def has_unit(self, name: str) -> bool:

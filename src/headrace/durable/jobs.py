@@ -8,9 +8,10 @@ from typing import Any, Literal, Self, TypeAlias
 import msgspec
 
 from .. import exceptions
-from ..capabilities.permissions import PermissionResult, ToolPermissionContext
+from ..capabilities.permissions import PermissionMode, PermissionResult, ToolPermissionContext
+from ..capabilities.permissions.asking import Concern
 from ..core.parameters import ModelRequestParameters, ToolDefinition
-from ..exceptions import AgentRunError, HeadraceError
+from ..exceptions import AgentRunError, HeadraceError, ToolDenied, ToolError
 from ..messages import (
     EventOrigin,
     LifecycleEvent,
@@ -26,7 +27,9 @@ from ..messages import (
 )
 from ..messages.record import Record, to_plain, well_formed
 
-Kind: TypeAlias = Literal["request", "tool", "approval", "open", "audit", "finish"]
+Kind: TypeAlias = Literal["request", "verdict", "tool", "approval", "open", "audit", "finish"]
+PolicyRules: TypeAlias = tuple[list[str], list[str], PermissionMode]
+"""What a policy allows, what it denies, and its mode."""
 Spent: TypeAlias = tuple[RequestUsage, str | None, str | None]
 
 _ERROR_FIELDS = ("status_code", "request_id", "retry_after", "retryable", "limit")
@@ -123,6 +126,29 @@ class Request(Record, frozen=True):
     parameters: ModelRequestParameters
     origin: EventOrigin | None
     """None if it is not to be streamed."""
+    rules: list[PolicyRules] = []
+    """To judge the response's calls by."""
+
+
+class Terms(Record, frozen=True):
+    """What a call is judged by. Workflow code may have changed it, so a worker cannot use its agent's own."""
+
+    rules: list[PolicyRules]
+    approved: bool | None
+    """What a hook said."""
+    requires_approval: bool | Literal["staff"]
+
+
+class Verdict(Record, frozen=True):
+    concerns: list[Concern | None]
+    """One for each policy."""
+    error: str | None = None
+    denied: bool = False
+
+    def checked(self) -> list[Concern | None]:
+        if self.error is not None:
+            raise (ToolDenied if self.denied else ToolError)(self.error)
+        return self.concerns
 
 
 class Call(Record, frozen=True):
@@ -136,6 +162,9 @@ class Call(Record, frozen=True):
     """The tool is a stand-in's, so it may be gone by now."""
     request_id: str | None = None
     """In an approval: that of its question."""
+    terms: Terms | None = None
+    verdict: Verdict | None = None
+    """What the workflow went by when it let the call run."""
 
 
 class FoundTool(Record, frozen=True):
@@ -186,8 +215,8 @@ class Job(Record, frozen=True, kw_only=True):
 
     @property
     def for_handler(self) -> bool:
-        """Opening has no events, and a question that is only shown again is no news."""
-        return self.kind != "open" and not (self.unrecorded and self.kind == "approval")
+        """Opening and judging have no events, and a question that is only shown again is no news."""
+        return self.kind not in ("open", "verdict") and not (self.unrecorded and self.kind == "approval")
 
 
 class Result(msgspec.Struct, omit_defaults=True):
@@ -198,6 +227,8 @@ class Result(msgspec.Struct, omit_defaults=True):
     response: ModelResponse | None = None
     """After a failure, as far as it came."""
     returned: ToolReturnPart | None = None
+    verdicts: dict[str, Verdict] = {}
+    """By the id of the call."""
     decision: PermissionResult | None = None
     deferred: tuple[QuestionKind, dict[str, Any] | None] | None = None
     """The tool raised `ApprovalRequired` or `CallDeferred`, with this metadata."""

@@ -39,10 +39,6 @@ class LocalWorkflow(Workflow):
     async def restarts(self) -> int:
         """How many earlier lives the workflow had. Only asked inside a unit."""
 
-    async def has_unit(self, name: str) -> bool:
-        """False if the engine numbers its units, and this workflow came here before there was such a unit."""
-        return True
-
     async def is_cancelled(self) -> bool:
         """For an engine that cancels a workflow by ending its process."""
         return False

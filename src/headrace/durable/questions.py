@@ -49,6 +49,7 @@ async def result_of_deferred(
     earlier = journal.calls[: journal.calls.index(open)]
     while not all(each.result or each.waits or each.is_output for each in earlier):
         await journal.changed.wait()
+    await workflow.all_judged.wait()
     if kind == "approval":
         raise ApprovalRequired(metadata)
     if run.waits_for(kind):

@@ -52,6 +52,7 @@ from .live import LiveEvent, LiveEvents, redactions
 from .packing import pack
 from .publisher import Publisher
 from .stand_ins import report, with_real_capabilities
+from .verdicts import late_refusal, verdict_on, verdicts_ahead
 
 STOP_POLL_SECONDS = 1.0
 
@@ -204,8 +205,10 @@ class _Attempt(AbstractCapability[Any]):
         if opens := job.kind in ("open", "tool") and not result.stopped:
             self._equipped = await with_real_capabilities(self.unit.host, run.ctx)
         began = not result.stopped
-        if began and (job.request or job.kind == "tool" or (job.call and job.call.question)):
+        if began and (job.request or job.kind in ("verdict", "tool") or (job.call and job.call.question)):
             await self._work(run)
+        if job.request and job.request.rules and result.response and not (self._error or result.stopped):
+            result.verdicts = await verdicts_ahead(self.unit.host, result.response, job.request.rules)
         if opens:
             ctx = replace(run.ctx, _run=run.aside(run.journal, equipped_as=self._equipped))
             result.found = await report(self.unit.host, ctx, job.known_tools)
@@ -291,8 +294,10 @@ class _Attempt(AbstractCapability[Any]):
         try:
             if wanted.question:
                 self.result.decision = await ask_callback(ctx, call, wanted.question)
+            elif job.kind == "verdict" and wanted.terms:
+                self.result.verdicts[call.tool_call_id] = await verdict_on(host, call, wanted.terms)
             else:
-                returned = await tool.run(ctx, call)
+                returned = await late_refusal(host, call, wanted) or await tool.run(ctx, call)
                 self.result.returned = replace(returned, content=to_plain(returned.content))
         except (ApprovalRequired, CallDeferred) as waits:
             self.result.deferred = getattr(waits, "kind", "approval"), to_plain(waits.metadata)

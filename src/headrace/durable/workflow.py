@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import fields
 from typing import Any, TypeVar, cast
@@ -42,11 +43,13 @@ from .jobs import (
     Remembered,
     Request,
     Result,
+    Verdict,
 )
 from .live import refuse_processors
 from .packing import unpack
 from .questions import is_for_staff, result_of_deferred, waiting_for
 from .stand_ins import digest, is_found, stand_in_for, stand_ins, tool_of
+from .verdicts import JUDGED_BY_DISK, first_calls, rules_of, to_be_judged
 
 T = TypeVar("T")
 
@@ -77,6 +80,11 @@ class Workflow(Effects, WritesOnce):
         self._names: Counter[str] = Counter()
         self._known_tools: str | None = None
         self._tools_as_of = (-1, 0)  # The turn and the place of the call whose unit found them.
+        self._records_verdicts: bool | None = None
+        self._verdicts: dict[str, tuple[Call, Verdict]] = {}  # The latest on each of the turn's calls.
+        self.all_judged = asyncio.Event()
+        """Set once every call that has come to the rules has its verdict."""
+        self.all_judged.set()
 
     # For the adapter.
 
@@ -96,8 +104,12 @@ class Workflow(Effects, WritesOnce):
         """Around the job that shows a question in the session, and the wait for its answer."""
         return nullcontext()
 
-    def expect(self, tool_call_id: str) -> None:
-        """A call is coming. Unlike the calls themselves, these are always in the same order."""
+    def expect(self, tool_call_id: str, kind: Kind) -> None:
+        """A call's unit may come. Unlike the units themselves, these are always in the same order."""
+
+    async def has_unit(self, name: str) -> bool:
+        """False if the engine orders its units, and this workflow came here before there was such a unit."""
+        return True
 
     @property
     def name(self) -> str:
@@ -134,13 +146,14 @@ class Workflow(Effects, WritesOnce):
             self._take_tools(found, None)
             for each, text in zip(stand_ins(run), found.instructions, strict=False):
                 each.instructions = text
+        tools = list(run.config.all_tools(run.opened))
+        await self._prepare_to_judge(tools)
         if not durability.publishes:
             return
         chosen = durability.session_id or session_id_of(self.workflow_id, self.number)
         self._session_id = checked_id(chosen if isinstance(chosen, str) else chosen(ctx))
         conversation.stored = True
         self._prompts = [replace(prompt, id=f"{run.id}-{index}") for index, prompt in enumerate(run.prompts)]
-        tools = list(run.config.all_tools(run.opened))
         user = (durability.user(ctx) if callable(durability.user) else durability.user) or ctx.user
         self._backlog.add(
             Opened([*self._prompts], list(conversation.messages), ctx.model.model_name, tools, user)
@@ -163,15 +176,27 @@ class Workflow(Effects, WritesOnce):
             for each, tools in zip(stand_ins(self.run), found.tools, strict=False):
                 each.tools = [tool_of(tool) for tool in tools]
 
+    async def _prepare_to_judge(self, tool_names: Iterable[str]) -> None:
+        """DBOS can only be asked about a patch while no call is running."""
+        if self._records_verdicts is None and JUDGED_BY_DISK.intersection(tool_names):
+            self._records_verdicts = await self.has_unit("verdict")
+
+    def _expect_call(self, call: m.ToolCallPart) -> None:
+        self._places[call.tool_call_id] = len(self._places) + 1
+        if self._needs_verdict(call.tool_name):
+            for _ in range(2):  # A tool that raises `ApprovalRequired` is judged again.
+                self.expect(call.tool_call_id, "verdict")
+        self.expect(call.tool_call_id, "tool")
+
     def _observe(self, events: Sequence[m.LogEvent]) -> None:
         if self._playing or events is self._played:
             return
         for event in events:
             if isinstance(event, m.TurnStart):
                 self._places.clear()
+                self._verdicts.clear()
             elif isinstance(event, m.FunctionToolCallEvent):
-                self._places[event.tool_call_id] = len(self._places) + 1
-                self.expect(event.tool_call_id)
+                self._expect_call(event.part)
             elif isinstance(event, Journaled) and isinstance(event.record, m.ModelMessage):
                 self._remember(event.record)
             elif isinstance(event, m.PermissionRequested) and is_for_staff(self.run, event.tool_name):
@@ -215,11 +240,13 @@ class Workflow(Effects, WritesOnce):
     async def request(
         self, ctx: RunContext[Any], request: ModelRequestContext, writer: ResponseWriter | None
     ) -> m.ModelResponse:
+        await self._prepare_to_judge(self.run.tools)  # A capability may have added some.
         self._requests += 1
         self._requesting, start = True, self._clock
         settings, parameters = dict(request.model_settings), request.model_request_parameters
         messages = None if request.messages == ctx.messages else request.messages
-        wanted = Request(messages, settings, parameters, writer.origin if writer else None)
+        rules = rules_of(self.run) if self._records_verdicts else []
+        wanted = Request(messages, settings, parameters, writer.origin if writer else None, rules)
         result = await self._result_of(self._job(ctx, "request", "request", request=wanted), request.model)
         self._requesting, response = False, result.response
         if writer and result.events and response:
@@ -232,6 +259,9 @@ class Workflow(Effects, WritesOnce):
         _checked(result)
         self._backlog.forget_earlier_turns()
         assert response
+        for call in first_calls(self.run, response):
+            if verdict := result.verdicts.get(call.tool_call_id):
+                self._verdicts[call.tool_call_id] = to_be_judged(call, rules), verdict
         return response
 
     async def _play(self, writer: ResponseWriter, events: list[Any], response: m.ModelResponse) -> None:
@@ -245,8 +275,32 @@ class Workflow(Effects, WritesOnce):
         self._played = events
         await send(events)
 
+    async def judge(self, ctx: RunContext[Any], call: ToolCall, judge: Callable[[], Awaitable[T]]) -> T:
+        """Verdicts come back in any order. Calls go on in the one in which they came, and so ask in it."""
+        earlier = self.all_judged
+        self.all_judged = judged = asyncio.Event()
+        try:
+            verdict = await self._verdict(ctx, call) if self._needs_verdict(call.tool.name) else None
+            await earlier.wait()
+        finally:
+            judged.set()
+        return cast(T, verdict.checked()) if verdict else await judge()
+
+    def _needs_verdict(self, tool_name: str) -> bool:
+        return bool(self._records_verdicts) and tool_name in JUDGED_BY_DISK
+
+    async def _verdict(self, ctx: RunContext[Any], call: ToolCall) -> Verdict:
+        """An unchanged call keeps its verdict, since the tool's own unit looks at the disk again."""
+        id, wanted = call.tool_call_id, to_be_judged(call, rules_of(self.run))
+        if id not in self._verdicts or self._verdicts[id][0] != wanted:
+            job = replace(self._job(ctx, "verdict", "verdict", call=wanted), session_id=None, messages=[])
+            self._verdicts[id] = wanted, _checked(await self._result_of(job, ctx.model)).verdicts[id]
+        return self._verdicts[id][1]
+
     async def call_tool(self, ctx: RunContext[Any], call: ToolCall) -> m.ToolReturnPart:
         wanted = Call(call.tool.name, call.tool_call_id, call.args, approved=ctx.tool_call_approved)
+        if latest := self._verdicts.get(call.tool_call_id):
+            wanted = replace(wanted, terms=latest[0].terms, verdict=latest[1])
         result = await self._result_of(self._job(ctx, "tool", call.tool.name, call=wanted), ctx.model)
         run = self.run
         with self._playing_back():
@@ -347,7 +401,9 @@ class Workflow(Effects, WritesOnce):
             requests=self._requests,
             session_id=self._session_id,
             address=self.address,
-            backlog=[] if kind == "audit" else self._backlog.take(call_id, asking=kind == "approval"),
+            backlog=[]
+            if kind in ("audit", "verdict")
+            else self._backlog.take(call_id, asking=kind == "approval"),
             request=request,
             call=call and replace(call, found=is_found(self.run.tools.get(call.tool_name))),
             known_tools=self._known_tools,

@@ -82,20 +82,24 @@ class PermissionCheck:
     async def _concerns(self) -> dict[Policy, Concern]:
         call, allowed = self._call, self._run.journal.allowed
 
-        def judge() -> dict[Policy, Concern]:
-            return {p: c for p in self._policies if (c := p.judge(call, self._ctx.conversation.cwd))}
+        def apply_rules() -> list[Concern | None]:
+            return [policy.judge(call, self._ctx.conversation.cwd) for policy in self._policies]
 
-        try:
+        async def judge() -> list[Concern | None]:
             # Judging a built-in reads the disk or parses. A durable workflow may not start threads.
             slow = call.tool.name in BUILTINS and not self._ctx.in_durable_context
-            concerns = await in_thread(judge) if slow else judge()
+            return await in_thread(apply_rules) if slow else apply_rules()
+
+        try:
+            concerns = await self._run.effects.judge(self._ctx, call, judge)
         except ToolDenied:
             self._refuse(Concern("Rules or the mode forbid it.", "", ()), "denied-by-rules")
             raise
         return {
             policy: concern
-            for policy, concern in concerns.items()
-            if (_key(concern) not in allowed or call.approved is False)
+            for policy, concern in zip(self._policies, concerns, strict=True)
+            if concern
+            and (_key(concern) not in allowed or call.approved is False)
             and (policy.can_use_tool or policy is self._policies[-1])  # Or else it is left to the parent.
         }
 

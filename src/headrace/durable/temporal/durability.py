@@ -223,6 +223,9 @@ class _Workflow(Workflow):
         # A large result came in pieces, and the activity returned only which attempt had sent them.
         return Result.decode(result if isinstance(result, bytes) else b"".join(pieces[result].values()))
 
+    async def has_unit(self, name: str) -> bool:
+        return workflow.patched(f"headrace-{name}")
+
     async def write_once(self, file: AuditFile, lines: Lines, *, last: bool) -> None:
         if workflow.unsafe.is_replaying():
             return
