@@ -63,7 +63,7 @@ def test_a_diff_is_approved_and_after_a_restart_undone():
             terminal.type("/undo\r")
             terminal.sees("changed since")
             terminal.answer("Take back the prompt, and leave every file", "n")
-            terminal.sees("Nothing was undone.")
+            terminal.expect("Nothing was undone.")  # The next keys may come before the line is drawn again.
             notes.write_text("high\ntide\n")
             terminal.type("/undo\r")
             terminal.sees("restores notes.txt\nWhat commands and other tools did is not undone.")

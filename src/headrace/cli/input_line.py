@@ -95,6 +95,8 @@ class InputLine:
         buffer = self._prompt.default_buffer
         if not self._asked:
             self._draft = buffer.document
+        elif self._asked.answered and not question:  # What was typed since the answer is for the chat.
+            self._draft = Document(self._draft.text + buffer.text.removeprefix(self._asked.suggestion))
         buffer.document = Document(question.suggestion) if question else self._draft
         self._asked, self._asked_at = question, time.monotonic()
         self._invitation = question.invitation if question else ""
@@ -128,6 +130,8 @@ class InputLine:
             self._chat.session.interrupt()
 
     def _enter(self, buffer: Buffer) -> bool:
+        if self._asked and self._asked.answered and not self._chat.screen.questions.next:
+            self._turn_to(None)
         line, asked, start = buffer.text, self._asked, self._prompt.app.create_background_task
         buffer.reset(Document(asked.suggestion if asked else ""), append_to_history=not asked)
         command = command_in(line)
