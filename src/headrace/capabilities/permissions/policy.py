@@ -252,7 +252,7 @@ class Permissions(FileGuard):
             reason = next(reason for risk, reason in _REASONS.items() if risk in risks)
             return Concern(reason, scope, (tool.access, str(path)), str(path), rule), preapproved
         if not editing:
-            return None, True
+            return None, preapproved
         scope = "changing files in the working folders"
         concern = Concern("It changes a file.", scope, ("edit",), str(path), rule)
         return concern, preapproved or self.mode == "acceptEdits"
