@@ -55,6 +55,28 @@ async def test_the_native_routes_list_answer_and_decline_its_questions():
     assert what_the_server_got(provider) == [ACCEPTED, {"action": "decline"}]
 
 
+async def test_an_error_is_not_taken_for_the_value_of_a_field():
+    async with asking(NAME, allowed_tools=["mcp__s"]) as (provider, caller):
+        asked = await caller.until(path := await caller.start("Hi"), "user_input.requested")
+        await caller.post(f"{path}/answers/{asked[-1]['data']['request_id']}", {"error": "No."})
+        await caller.until(path)
+    assert "accept" not in provider.requests[-1].json["messages"][-1]["content"]
+
+
+async def test_a_late_answer_from_a_chat_client_does_not_fill_the_next_field():
+    async with asking(ORDER, allowed_tools=["mcp__s"]) as (provider, caller):
+        first = (await caller.until(path := await caller.start("Hi"), "user_input.requested"))[-1]
+        await caller.post(f"{path}/answers/{first['data']['request_id']}", {"result": "Zoë"})
+        second = (await caller.until(path, "user_input.requested", first["cursor"]))[-1]["data"]
+        part = {"type": "tool-AskUser", "state": "output-available", "toolCallId": second["tool_call_id"]}
+        for question, output in (first["data"]["question"], "7"), (second["question"], "2"):
+            parts = [part | {"input": {"question": question}, "output": output}]
+            body = {"id": path.rpartition("/")[2], "messages": [{"role": "assistant", "parts": parts}]}
+            async with caller.request("POST", "/vercel", json=body) as response:
+                await response.read()
+    assert what_the_server_got(provider) == [ACCEPTED]
+
+
 @pytest.mark.external
 @pytest.mark.usefixtures("node_modules")
 @pytest.mark.parametrize("protocol", ["vercel", "ag-ui"])

@@ -31,7 +31,7 @@ from .hub import Hub
 from .refusals import Refusal
 
 Answers: TypeAlias = Mapping[str, Permission | Result]
-"""An approval by its request's id, and a result by that or by its call's id."""
+"""An approval by its request's id, and a result by that or by its call's id, with any question's words."""
 Chunk: TypeAlias = dict[str, Any]
 Kind: TypeAlias = Literal["text", "reasoning"]
 
@@ -224,10 +224,8 @@ async def go_on(
             if isinstance(data := event.data, p.UserMessageData) and data.delivery != "steering":
                 prompt = event
             elif prompt and isinstance(data, p.QuestionData):
-                by_call = (
-                    None if isinstance(data, p.PermissionRequestedData) else answers.get(data.tool_call_id)
-                )
-                if answer := answers.get(data.request_id) or by_call:
+                answer = next((answers[key] for key in _keys_of(data) if key in answers), None)
+                if answer:
                     # Some providers use the same call ids in every turn.
                     found = [each for each in found if each[2] is not answer] + [(prompt, data, answer)]
         if found:
@@ -244,6 +242,14 @@ async def go_on(
     prompt, question, _ = still_open[0] if still_open else found[-1]
     reply = Reply(dialect, prompt.data.message_id, question.request_id)
     return _stream(hub, caller, await hub.store.info(info.session_id), reply, prompt.cursor - 1)
+
+
+def _keys_of(question: p.QuestionData) -> list[str]:
+    """One call may ask several questions in turn, and a late answer must not pass for the next one's."""
+    if isinstance(question, p.PermissionRequestedData):
+        return [question.request_id]
+    words = getattr(question, "question", "")
+    return [question.request_id, f"{question.tool_call_id} {words}", question.tool_call_id]
 
 
 async def replay(

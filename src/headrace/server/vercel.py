@@ -38,8 +38,14 @@ class Part(msgspec.Struct, rename="camel"):
     filename: bodies.Id | None = None
     approval: Approval | None = None
     tool_call_id: str = ""
+    input: Any = None
     output: Any = None
     error_text: str = ""
+
+    @property
+    def answer_key(self) -> str:
+        asked = self.type == "tool-AskUser" and isinstance(self.input, dict) and self.input.get("question")
+        return f"{self.tool_call_id} {asked}" if asked else self.tool_call_id
 
 
 class Message(msgspec.Struct):
@@ -203,9 +209,9 @@ async def chat(hub: Hub, request: Request, caller: Caller) -> Response:
                 "allow" if given.approved else "deny", message=given.reason or ""
             )
         elif part.state == "output-available":
-            answers[part.tool_call_id] = bodies.Result(result=part.output)
+            answers[part.answer_key] = bodies.Result(result=part.output)
         elif part.state == "output-error":
-            answers[part.tool_call_id] = bodies.Result(error=part.error_text)
+            answers[part.answer_key] = bodies.Result(error=part.error_text)
     return _respond(
         hub, await replies.go_on(hub, caller, await find(hub, caller, body.id), answers, Vercel())
     )

@@ -13,7 +13,7 @@ from ..core.journal import Answer, OpenCall
 from ..core.run import run_of
 from ..core.tasks import without_blocking
 from ..core.tool import Tool
-from ..exceptions import CallDeferred, UserError
+from ..exceptions import CallDeferred, ToolError, UserError
 from ..messages import Question, ToolCallPart
 from ..messages.questions import Answerer
 
@@ -84,7 +84,11 @@ async def _ask(ctx: RunContext[Any], text: str, choices: list[str] | None, *, wh
             raise UserError(f'on_user_input_request must return a str or {{"answer": str}}, not {given!r}')
         run.conversation.add(Answer(id, answer))
     else:
-        answer = (await questions.answer_to(run, call)).content
+        received = await questions.answer_to(run, call)
         questions.raise_if_denied(run, call)
+        if received.outcome != "success":
+            questions.conclude(run, call)
+            raise ToolError(f"The question was not answered: {received.content}")
+        answer = received.content
     questions.conclude(run, call)
     return str(answer)
