@@ -19,6 +19,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from pydantic import BaseModel, create_model
@@ -110,10 +111,13 @@ async def prompts(size: int, resume: bool = False) -> float:
         async with await client.create_session() as session:
             costs = [await cpu_of(session.send_and_wait("And then?")) for _ in range(size)]
         if not resume:
-            return sum(costs[-50:]) / 50 * 1e6
-        cost = await cpu_of(client.resume_session(session.session_id))
-        check("history", len(client.sessions[session.session_id].all_messages()), 2 * size)
-        return cost / (2 * size) * 1e6
+            return median(costs[-50:]) * 1e6
+        costs = []
+        for _ in range(9):  # One alone may meet a full garbage collection.
+            costs.append(await cpu_of(client.resume_session(session.session_id)))
+            async with client.sessions[session.session_id] as resumed:
+                check("history", len(resumed.all_messages()), 2 * size)
+        return median(costs) / (2 * size) * 1e6
 
 
 async def slow_reader(size: int) -> float:

@@ -187,6 +187,11 @@ class SkipModelRequest(Exception):
         self.response = response
 
 
+def loosely(name: str) -> str:
+    """Without the differences that are easy to overlook in a tool's name."""
+    return name.lower().replace("-", "_")
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """For the end of a message about a name that is unknown."""
     import difflib

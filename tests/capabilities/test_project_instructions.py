@@ -45,7 +45,7 @@ async def test_only_markdown_of_the_project_is_read(tmp_path, caplog, target, co
     (project / "AGENTS.md").symlink_to(target)
     instructions = await instructions_in(project)
     if cause:
-        assert instructions is None
+        assert instructions.startswith("Tell the user") and cause in instructions and "\n" not in instructions
         assert cause in caplog.text and "AGENTS.md" in caplog.text
     else:
         assert TEXT in instructions

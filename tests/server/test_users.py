@@ -294,12 +294,52 @@ async def test_a_server_goes_on_only_with_its_own_agents_runs(tmp_path):
     assert (other.requests, [prompts_in(request) for request in own.requests]) == ([], [["Served"]])
 
 
+@pytest.mark.parametrize(
+    ("tools", "instructions", "is_the_same"),
+    [("ab", "Help.", True), ("a", "Help more.", True), ("ab", "Sell.", False), ("b", "Help.", False)],
+)
+async def test_an_unnamed_agent_outlasts_one_change(tmp_path, tools, instructions, is_the_same):
+    def agent(model, tools, instructions):
+        return Agent(model, tools=[Tool(lambda: "", name=name) for name in tools], instructions=instructions)
+
+    async with served(agent(stalling := Script([STALL]), "a", "Help."), store=tmp_path / "s.db") as server:
+        path = await server.named("ann").start("Hi")
+        await stalling.stalled.wait()
+    async with served(agent(Script("Hello."), tools, instructions), store=tmp_path / "s.db") as server:
+        assert ("change" in (await server.named("ann").call("GET", path))[1]["can"]) == is_the_same
+        assert not is_the_same or streamed(await server.named("ann").until(path)) == "Hello."
+
+
+async def test_one_agents_approval_timeout_leaves_anothers_questions_alone(tmp_path):
+    model, store = Script(call("refund", amount=1), "Done."), tmp_path / "s.db"
+    async with served(Agent(model, name="patient", tools=[refunding([], True)]), store=store) as server:
+        id = await request_of(ann := server.named("ann"), path := await ann.start("Refund"))
+        async with served(Agent(model, name="hasty"), store=store, limits={"approval_timeout": 0}):
+            await asyncio.sleep(0.3)
+        await ann.post(f"{path}/permissions/{id}", {"behavior": "allow"})
+        assert streamed(await ann.until(path)) == "Done."
+
+
+@pytest.mark.parametrize(
+    ("user", "cwd", "reads"), [("ann", None, False), ("ann", ".", True), ("owner", None, True)]
+)
+async def test_users_get_no_tools_for_the_servers_own_folder_unasked(user, cwd, reads):
+    async with served(None, model=Script("Hi."), builtin_tools=None, cwd=cwd) as server:
+        events = await server.named(user).until(await server.named(user).start("Hi"))
+    assert ("Read" in data(events, "session.tools_updated")[0]["tools"]) == reads
+
+
+async def test_a_store_that_the_server_would_not_use_is_refused():
+    async with served(lambda user: Agent(Script("Hi."), store="memory"), store=None) as server:
+        assert (await server.named("ann").call("POST", "/sessions"))[0] == 400
+
+
 async def test_a_run_that_was_left_for_over_an_hour_ends_in_an_error(tmp_path, monkeypatch):
     store, model = tmp_path / "s.db", Script([STALL], "Too late.")
     async with served(Agent(model), store=store) as server:
         path = await server.named("ann").start("Hi")
         await model.stalled.wait()
-    monkeypatch.setattr("headrace.sessions.driver.MAX_SECONDS_LEFT", 0)
+    monkeypatch.setattr("headrace.sessions.takeover.MAX_SECONDS_LEFT", 0)
     async with served(Agent(model), store=store) as server:
         (error,) = data(await server.named("ann").until(path), "session.error")
     assert ("within an hour" in error["message"], len(model.requests)) == (True, 1)

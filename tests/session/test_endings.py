@@ -12,7 +12,8 @@ import pytest
 from headrace import Agent, AgentOptions, Client, RunContext, SessionError, query
 from headrace.messages import BinaryContent
 from headrace.messages.record import shortened
-from headrace.sessions.ledger import FAILED, LEFT_OUT
+from headrace.sessions.ledger import FAILED
+from headrace.sessions.refused import LEFT_OUT
 from headrace.testing import DeltaToolCall
 from tests.loopback import STALL as SILENCE
 from tests.loopback import Loopback, events, status, text
@@ -51,6 +52,21 @@ async def test_an_attachment_that_the_provider_refused_fails_no_later_prompt(cli
             session = await client.resume_session(session.session_id, **options)
         assert (await session.send_and_wait("Never mind")).data.content == "Fine."
     assert f"What is it?\n{LEFT_OUT}" in provider.requests[-1].json["messages"][-1]["content"]
+    await session.disconnect()
+    reopened = await client.resume_session(session.session_id)
+    assert reopened.all_messages() == session.all_messages()
+    assert reopened.all_messages()[0].parts[0].content == f"What is it?\n{LEFT_OUT}"
+
+
+async def test_a_refusal_for_another_reason_costs_the_prompt_nothing(client):
+    unpaid, long = status(400, "Your credit balance is too low."), "x" * 50_000
+    async with Loopback(unpaid, unpaid, unpaid, text("Fine.")) as provider:
+        session = await client.create_session(model=provider.model())
+        for prompt in [long, BinaryContent(b"%PDF", "application/pdf")], "Try again":
+            with pytest.raises(SessionError, match="credit"):
+                await session.send_and_wait(prompt)
+        await session.send_and_wait("Try again")
+    assert long.encode() in provider.requests[-1].body and b"file_data" in provider.requests[-1].body
 
 
 @pytest.mark.parametrize("depth", [99, 981, 5000])

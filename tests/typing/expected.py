@@ -13,12 +13,18 @@ from headrace import (
     AgentOptions,
     Client,
     DeferredToolRequests,
+    FunctionToolCallEvent,
+    HookResult,
+    Hooks,
     McpServerConfig,
+    ResultMessage,
     RunContext,
+    Session,
     SessionEvent,
     SessionEventType,
     session_event_from_dict,
 )
+from headrace.capabilities import PostToolUseInput
 from headrace.server import BearerToken, Server
 
 
@@ -137,3 +143,29 @@ shop: McpServerConfig = {"command": "shop", "args": ["--quiet"]}
 Agent(mcp_servers={"shop": shop, "docs": {"url": "http://localhost/mcp", "oauth": {"scopes": ["read"]}}})
 Agent(mcp_servers={"shop": {"command": ["shop", "--quiet"]}})  # wrong
 Agent(mcp_servers={"shop": {"cmd": "shop"}})  # wrong
+Agent(mcp_servers={"shop": {"command": "shop", "args": "--quiet"}})  # wrong
+Server(authenticate=BearerToken("t"), allowed_hosts="example.com")  # wrong
+
+hooks = Hooks(session_start=lambda start: HookResult(context=start.session_id))
+Hooks(session_start=lambda start: HookResult(context=start.id))  # wrong
+Hooks(pre_tool_use=lambda call: HookResult(decision="deny") if call.tool_name else None)
+Hooks(pre_tool_use=[lambda ctx, call: HookResult(context=ctx.user)])
+
+
+def after(call: PostToolUseInput) -> None: ...
+
+
+hooks.on.post_tool_use(matcher="Read")(after)
+hooks.on.pre_tool_use(matcher="Read")(after)  # wrong
+Hooks(stop=after)  # wrong
+
+
+@hooks.on.event(FunctionToolCallEvent)
+def called(ctx: RunContext[Shop], event: FunctionToolCallEvent) -> None: ...
+
+
+async def attaching(session: Session, result: ResultMessage) -> None:
+    await session.send("Look", attachments=[{"type": "file", "path": "a.pdf"}])
+    await session.send("Look", attachments=[{"type": "file", "filename": "a.pdf"}])  # wrong
+    assert_type(result.subtype == "error_max_turns", bool)
+    result.subtype = "max_turns"  # wrong

@@ -22,6 +22,7 @@ from msgspec.structs import asdict
 from ..core.capability import AbstractCapability, AnyCapability
 from ..core.chain import Stage
 from ..core.context import RunContext
+from ..core.response_writer import Draft, chunk_of
 from ..core.run import Run, run_of
 from ..core.tasks import in_thread, join
 from ..exceptions import HeadraceError
@@ -30,6 +31,7 @@ from ..messages import (
     LifecycleEvent,
     LogEvent,
     PartDeltaEvent,
+    PartEndEvent,
     PartStartEvent,
     PrivateEvent,
     SubagentEvent,
@@ -102,7 +104,7 @@ class AuditLog(AbstractCapability[Any]):
     """Appends a line for each event that reaches it, before passing the event on.
 
     What a `Redact` hides stays out of the file, on whichever side of this it stands. Without `deltas`,
-    a part is written once, when it is whole.
+    a part is written once, when it is whole or the run has ended.
     """
 
     _stage: Stage | None = None
@@ -129,6 +131,7 @@ class AuditLog(AbstractCapability[Any]):
         run = ctx.run
         if self._stage:
             entries = self._entries(self._stage.inbox.unread)  # What a stop kept from reaching it.
+            entries += self._redacted([*self._cut_parts()])
         else:
             self._begin(ctx)
             entries = [self._run_start(ctx)]
@@ -146,6 +149,8 @@ class AuditLog(AbstractCapability[Any]):
         place = [each for each in around if isinstance(each, AuditLog)].index(self)
         self._seed = f"{ctx.run_id} {place}".encode()
         self._repeats: Counter[str] = Counter()
+        self._open: dict[tuple[tuple[str, ...], int], Draft] = {}
+        """The parts that have begun and not ended, by the ids of their sub-agent and by index."""
 
     def _run_start(self, ctx: RunContext[Any]) -> dict[str, Any]:
         prompt = "\n".join(part.text for part in run_of(ctx).prompts)
@@ -156,7 +161,27 @@ class AuditLog(AbstractCapability[Any]):
         }
 
     def _entries(self, batch: list[LogEvent]) -> list[dict[str, Any]]:
-        events = [event for event in batch if self._wants(event)]
+        for event in () if self.deltas else batch:
+            self._follow(event)
+        return self._redacted([event for event in batch if self._wants(event)])
+
+    def _follow(self, event: LogEvent, agent: tuple[str, ...] = ()) -> None:
+        if type(event) is PartDeltaEvent and (draft := self._open.get((agent, event.index))):
+            draft.buffer.write(chunk_of(event.delta))
+        elif type(event) is PartStartEvent:
+            self._open[agent, event.index] = Draft(event.index, event.part)
+        elif type(event) is PartEndEvent:
+            self._open.pop((agent, event.index), None)
+        elif type(event) is SubagentEvent:
+            self._follow(event.event, (event.agent_id, event.parent_tool_use_id))
+
+    def _cut_parts(self) -> Iterator[LogEvent]:
+        """Each as a start with all its text, so that a secret which was cut in two is still held back."""
+        for (agent, index), draft in self._open.items():
+            start = PartStartEvent(index, draft.whole())
+            yield SubagentEvent(agent[0], agent[1], start) if agent else start
+
+    def _redacted(self, events: list[LogEvent]) -> list[dict[str, Any]]:
         for redactor in self._redactors:
             events = redactor.process(events)
         return [_entry(self._masker.record(e) if isinstance(e, LifecycleEvent) else e) for e in events]

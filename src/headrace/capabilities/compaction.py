@@ -8,13 +8,15 @@ The history stays whole. A `CompactionPart` is added to it, and each request car
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import dropwhile
 from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from ..core.capability import AbstractCapability
+from ..core.capability import AbstractCapability, AnyCapability, using, wrapped
 from ..core.context import RunContext
 from ..core.loading import warm_up
 from ..core.model import ModelRequestContext
@@ -22,7 +24,7 @@ from ..core.model_call import ModelCall
 from ..core.parameters import ModelRequestParameters
 from ..core.run import Run, run_of
 from ..core.schema import to_json
-from ..exceptions import AgentRunError, ContextTooLongError, ModelError, UserError
+from ..exceptions import AgentRunError, ContextTooLongError, ModelError, SkipModelRequest, UserError
 from ..messages import (
     CompactionEndEvent,
     CompactionPart,
@@ -34,6 +36,7 @@ from ..messages import (
     ModelResponsePart,
     NativeToolCallPart,
     NativeToolReturnPart,
+    RequestUsage,
     RetryFeedbackPart,
     SpeechPart,
     SystemPromptPart,
@@ -90,7 +93,7 @@ class Compaction(AbstractCapability[Any]):
         handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
     ) -> ModelResponse:
         if not (self._context and self._context.follow(request_context)):
-            self._context = _Context(ctx, request_context)
+            self._context = _Context(ctx, request_context, self)
         window = await self._window(context := self._context)
         # If the last try left the context full, another would do no better until it has grown.
         if (
@@ -125,20 +128,38 @@ async def compact_now(run: Run) -> None:
     """A whole run, in place of a prompt's. The latest exchange stays, or its prompt would look unanswered."""
     if not (compaction := next((each for each in run.capabilities if isinstance(each, Compaction)), None)):
         raise UserError("This session cannot be summarised, as its compaction is turned off.")
-    ctx, settings = run.ctx, run.config.model_settings
-    context = _Context(ctx, ModelRequestContext(ctx.model, ctx.messages, settings, ModelRequestParameters()))
-    if not context.would_shrink(context.visible[: _start_of_last(1, context.visible)]):
-        raise UserError("There is too little to summarise yet.")
-    window = await compaction._window(context) or 2 * context.tokens
-    if not await _compact_keeping(1, context, "manual", window):
-        raise AgentRunError("The summary could not be made, so the conversation is as it was.")
+
+    async def summarise(request: ModelRequestContext) -> None:
+        context = _Context(run.ctx, request, compaction)
+        if not context.would_shrink(context.visible[: _start_of_last(1, context.visible)]):
+            raise UserError("There is too little to summarise yet.")
+        window = await compaction._window(context) or 2 * context.tokens
+        if not await _compact_keeping(1, context, "manual", window):
+            raise AgentRunError("The summary could not be made, so the conversation is as it was.")
+        raise SkipModelRequest(ModelResponse([]))
+
+    ctx, settings = run.ctx, run.config.model_settings.copy()
+    further_out = run.capabilities[: run.capabilities.index(compaction)]
+    with suppress(SkipModelRequest):
+        await _through(further_out, ctx, summarise)(
+            ModelRequestContext(ctx.model, list(ctx.messages), settings, ModelRequestParameters())
+        )
+
+
+def _through(
+    capabilities: Sequence[AnyCapability], ctx: RunContext[Any], innermost: Callable[[Any], Awaitable[Any]]
+) -> Callable[[ModelRequestContext], Awaitable[Any]]:
+    """What a capability keeps from the provider must not reach it in the request for a summary."""
+    others = [each for each in using(capabilities, "wrap_model_request") if not isinstance(each, Compaction)]
+    return wrapped([each.wrap_model_request for each in others], ctx, "request_context", innermost)
 
 
 class _Context:
     """The history as the capabilities further out left it, and the projection that is sent in its place."""
 
-    def __init__(self, ctx: RunContext[Any], request: ModelRequestContext) -> None:
+    def __init__(self, ctx: RunContext[Any], request: ModelRequestContext, owner: Compaction) -> None:
         self.run = run_of(ctx)
+        self.further_in = [*dropwhile(lambda each: each is not owner, self.run.capabilities)][1:]
         self.asked = request
         self._history = list(request.messages)
         self._project()
@@ -189,18 +210,13 @@ class _Context:
     def _count(self, new: list[ModelMessage], before: int) -> None:
         """What the provider last reported, plus an estimate of what was added since."""
         start = 0
-        for index, message in enumerate(new):
-            if type(message) is not ModelResponse or not (usage := message.usage).input_tokens:
-                continue
+        if last := next(_reports(new, reversed(range(len(new)))), None):
+            index, usage = last
             # A provider that runs tools of its own adds up the input of all its rounds.
-            prompt = usage.input_tokens - usage.tool_loop_tokens
-            if usage.tool_loop_tokens:
-                start, before = index, prompt
-            elif any(type(part) is NativeToolCallPart for part in message.parts):
-                continue
-            else:
-                start, before = index + 1, usage.total_tokens
-            self._first_report = self._first_report or prompt
+            start, before = (
+                (index, _prompt_tokens(usage)) if usage.tool_loop_tokens else (index + 1, usage.total_tokens)
+            )
+            self._first_report = self._first_report or _prompt_tokens(next(_reports(new, range(len(new))))[1])
         self.tokens = before + _estimate(new[start:])
 
     def is_paused(self) -> bool:
@@ -218,6 +234,19 @@ class _Context:
         """Whether there is more in `old` than a summary and the prompts that must stay."""
         staying = max(1, self._prompts_of_run()) + (self._summary_at is not None)
         return any(type(message) is ModelResponse for message in old) or len(_prompts(old)) > staying
+
+
+def _reports(messages: list[ModelMessage], places: Iterable[int]) -> Iterator[tuple[int, RequestUsage]]:
+    """The usage of the responses from which the size of the context can be told."""
+    for index in places:
+        if type(message := messages[index]) is ModelResponse and (usage := message.usage).input_tokens:
+            ran_tools = any(type(part) is NativeToolCallPart for part in message.parts)
+            if usage.tool_loop_tokens or not ran_tools:
+                yield index, usage
+
+
+def _prompt_tokens(usage: RequestUsage) -> int:
+    return usage.input_tokens - usage.tool_loop_tokens
 
 
 async def _compact(context: _Context, reason: Reason, window: int, keep: float) -> bool:
@@ -251,7 +280,8 @@ def _is_summary(message: ModelMessage) -> bool:
 
 
 def _last_summary(messages: Sequence[ModelMessage]) -> int | None:
-    return next((index for index in reversed(range(len(messages))) if _is_summary(messages[index])), None)
+    kinds = [type(message.parts[0]) if message.parts else None for message in reversed(messages)]
+    return len(kinds) - 1 - kinds.index(CompactionPart) if CompactionPart in kinds else None
 
 
 def _prompts(messages: Iterable[ModelMessage]) -> list[UserPromptPart]:
@@ -322,7 +352,8 @@ async def _summarise(context: _Context, old: Sequence[ModelMessage], window: int
     settings["prompt_caching"] = False  # Writing a cache costs extra, and no later request begins like this.
     size = max(window, 1000) * CHARS_PER_TOKEN
     task = SUMMARISE.format(words=min(1500, int(size * SUMMARY / 10)))
-    room, tries = int(size * TRANSCRIPT), 1
+    room, tries, run = int(size * TRANSCRIPT), 1, context.run
+    send = _through(context.further_in, run.ctx, lambda request: ModelCall(run, hidden=True).request(request))
     while True:
         transcript = _fitted(entries, room)
         prompt = UserPromptPart(f"<conversation>\n{transcript}\n</conversation>\n\n{task}")
@@ -330,7 +361,7 @@ async def _summarise(context: _Context, old: Sequence[ModelMessage], window: int
             context.asked.model, [ModelRequest([prompt])], settings, ModelRequestParameters()
         )
         try:
-            response = await ModelCall(context.run, hidden=True).request(request)
+            response: ModelResponse = await send(request)
         except ContextTooLongError:
             if tries == MAX_SUMMARY_TRIES:
                 raise

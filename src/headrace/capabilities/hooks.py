@@ -7,10 +7,11 @@ import copy
 import inspect
 import logging
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, Self, TypeAlias, TypeVar, overload
+from types import UnionType
+from typing import Any, Generic, Self, TypeAlias, TypeVar, overload
 
 import msgspec
 from msgspec import UNSET
@@ -20,10 +21,19 @@ from ..core.capability import AbstractCapability, DepsT
 from ..core.chain import close_stream
 from ..core.context import RunContext
 from ..core.conversation import Conversation
+from ..core.run import run_of
 from ..core.signature import takes_context
 from ..core.tasks import resolved, without_blocking
 from ..core.tool import ToolCall
-from ..exceptions import ModelRetry, PromptBlocked, ToolDenied, ToolError, UsageLimitExceeded, UserError
+from ..exceptions import (
+    ModelRetry,
+    PromptBlocked,
+    ToolDenied,
+    ToolError,
+    UsageLimitExceeded,
+    UserError,
+    loosely,
+)
 from ..messages import AgentStreamEvent, HookEnd, HookStart, ToolReturnPart, UserPromptPart
 from .hook_types import (
     ErrorInput,
@@ -37,7 +47,13 @@ from .hook_types import (
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
-Functions: TypeAlias = Callable[..., Any] | Sequence[Callable[..., Any]]
+T = TypeVar("T")
+InputT = TypeVar("InputT")
+OneOrMore: TypeAlias = T | Sequence[T]
+Opinion: TypeAlias = HookResult | Awaitable[HookResult | None] | None
+SessionHook: TypeAlias = Callable[[InputT], Opinion]
+RunHook: TypeAlias = Callable[[InputT], Opinion] | Callable[[RunContext[Any], InputT], Opinion]
+Listener = TypeVar("Listener", bound=Callable[[RunContext[Any], Any], object])
 
 logger = logging.getLogger("headrace.hooks")
 NO_OPINION = HookResult()
@@ -93,6 +109,13 @@ class Hook:
     def matches(self, tool_name: str | None) -> bool:
         return not self.matcher or bool(tool_name and self.matcher.fullmatch(tool_name))
 
+    def check_spelling(self, tools: Collection[str]) -> None:
+        """A guard whose matcher misspells a tool would never run. One for an absent tool is no mistake."""
+        for word in re.findall(r"(?<![^|(])[\w-]+(?![^|)])", self.matcher.pattern) if self.matcher else ():
+            meant = [tool for tool in tools if loosely(tool) == loosely(word)]
+            if meant and not any(map(self.matches, meant)):
+                raise UserError(f"{self.name} is for {word!r}, which is no tool. Did you mean {meant[0]!r}?")
+
     async def __call__(self, where: RunContext[Any] | Conversation, input: object) -> HookResult:
         ctx = where if isinstance(where, RunContext) else None
         owner = where.conversation if isinstance(where, RunContext) else where
@@ -141,7 +164,7 @@ class Hook:
         return answer
 
 
-class HookDecorator:
+class HookDecorator(Generic[InputT]):
     """`@hooks.on.<name>`, bare or with options."""
 
     def __init__(self, point: Point, timeout: float | None) -> None:
@@ -150,9 +173,13 @@ class HookDecorator:
         self.hooks: list[Hook] = []
 
     @overload
-    def __call__(self, function: F, /, *, matcher: str | None = ..., timeout: float | None = ...) -> F: ...
+    def __call__(
+        self, function: RunHook[InputT], /, *, matcher: str | None = ..., timeout: float | None = ...
+    ) -> Callable[..., Any]: ...
     @overload
-    def __call__(self, /, *, matcher: str | None = ..., timeout: float | None = ...) -> Callable[[F], F]: ...
+    def __call__(
+        self, /, *, matcher: str | None = ..., timeout: float | None = ...
+    ) -> Callable[[RunHook[InputT]], Callable[..., Any]]: ...
     def __call__(self, function: Any = None, /, *, matcher: str | None = None, timeout: Any = UNSET) -> Any:
         if function is None:
             return partial(self, matcher=matcher, timeout=timeout)
@@ -167,16 +194,20 @@ class HookRegistry:
     """What `hooks.on` is."""
 
     def __init__(self, timeout: float | None) -> None:
-        self.session_start = HookDecorator(SESSION_START, timeout)
-        self.session_end = HookDecorator(SESSION_END, timeout)
-        self.user_prompt_submitted = HookDecorator(PROMPT, timeout)
-        self.pre_tool_use = HookDecorator(PRE_TOOL, timeout)
-        self.post_tool_use = HookDecorator(POST_TOOL, timeout)
-        self.error = HookDecorator(ERROR, timeout)
-        self.stop = HookDecorator(STOP, timeout)
+        self.session_start = HookDecorator[SessionStartInput](SESSION_START, timeout)
+        self.session_end = HookDecorator[SessionEndInput](SESSION_END, timeout)
+        self.user_prompt_submitted = HookDecorator[UserPromptInput](PROMPT, timeout)
+        self.pre_tool_use = HookDecorator[PreToolUseInput](PRE_TOOL, timeout)
+        self.post_tool_use = HookDecorator[PostToolUseInput](POST_TOOL, timeout)
+        self.error = HookDecorator[ErrorInput](ERROR, timeout)
+        self.stop = HookDecorator[StopInput](STOP, timeout)
         self.listeners: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
         self.processors: list[Callable[..., Any]] = []
 
+    @overload
+    def event(self, *types: type | UnionType) -> Callable[[Listener], Listener]: ...  # type: ignore[overload-overlap]
+    @overload
+    def event(self, function: Listener, /) -> Listener: ...
     def event(self, *types: Any) -> Any:
         """Add a listener `(ctx, event)`: bare for every content event, or with the types that it wants."""
         if len(types) == 1 and callable(types[0]) and not _is_type(types[0]):
@@ -190,6 +221,10 @@ class HookRegistry:
 
         return add
 
+    @overload
+    def run_event_stream(self, /) -> Callable[[F], F]: ...
+    @overload
+    def run_event_stream(self, function: F, /) -> F: ...
     def run_event_stream(self, function: Any = None, /) -> Any:
         """Add an async generator `(ctx, *, stream)`, whose yields replace the stream."""
         if function is None:
@@ -216,15 +251,15 @@ class Hooks(AbstractCapability[DepsT]):
     def __init__(
         self,
         *,
-        event: Functions = (),
-        run_event_stream: Functions = (),
-        session_start: Functions = (),
-        session_end: Functions = (),
-        user_prompt_submitted: Functions = (),
-        pre_tool_use: Functions = (),
-        post_tool_use: Functions = (),
-        error: Functions = (),
-        stop: Functions = (),
+        event: OneOrMore[Callable[[RunContext[DepsT], AgentStreamEvent], object]] = (),
+        run_event_stream: OneOrMore[Callable[..., AsyncIterable[AgentStreamEvent]]] = (),
+        session_start: OneOrMore[SessionHook[SessionStartInput]] = (),
+        session_end: OneOrMore[SessionHook[SessionEndInput]] = (),
+        user_prompt_submitted: OneOrMore[RunHook[UserPromptInput]] = (),
+        pre_tool_use: OneOrMore[RunHook[PreToolUseInput]] = (),
+        post_tool_use: OneOrMore[RunHook[PostToolUseInput]] = (),
+        error: OneOrMore[RunHook[ErrorInput]] = (),
+        stop: OneOrMore[RunHook[StopInput]] = (),
         matcher: str | None = None,
         timeout: float | None = 60,
     ) -> None:
@@ -232,7 +267,7 @@ class Hooks(AbstractCapability[DepsT]):
         self.on = on = HookRegistry(timeout)
         self._session_context = ""
         self._forced_turns = 0
-        given: list[tuple[Callable[[Any], object], Functions]] = [
+        given: list[tuple[Callable[[Any], object], Any]] = [
             (on.event, event),
             (on.run_event_stream, run_event_stream),
             (on.session_start, session_start),
@@ -264,6 +299,10 @@ class Hooks(AbstractCapability[DepsT]):
                 return bool(on.session_start.hooks or on.session_end.hooks)
             case "wrap_tool_call":
                 return bool(on.pre_tool_use.hooks or on.post_tool_use.hooks or on.error.hooks)
+            case "wrap_run":
+                return any(hook.matcher for hook in on.pre_tool_use.hooks + on.post_tool_use.hooks)
+            case "before_prompt":
+                return bool(on.user_prompt_submitted.hooks)
         return super().overrides(method)
 
     @asynccontextmanager
@@ -281,6 +320,11 @@ class Hooks(AbstractCapability[DepsT]):
 
     async def for_run(self, ctx: RunContext[DepsT]) -> Self:
         return copy.copy(self) if self.on.stop.hooks else self  # Each run counts its own forced turns.
+
+    async def wrap_run(self, ctx: RunContext[DepsT], *, handler: Callable[[], Awaitable[Any]]) -> Any:
+        for hook in self.on.pre_tool_use.hooks + self.on.post_tool_use.hooks:
+            hook.check_spelling(run_of(ctx).tools)
+        return await handler()
 
     def get_instructions(self) -> str | None:
         return self._session_context or None

@@ -13,6 +13,8 @@ from ..core.conversation import Conversation
 
 MAX_FILE_BYTES = 256 * 1024
 
+_UNREAD = "Tell the user that you have not been given the project's instructions in {name}: {cause}"
+
 logger = logging.getLogger("headrace")
 
 
@@ -28,12 +30,15 @@ class ProjectInstructions(AbstractCapability[Any]):
     ) -> AbstractAsyncContextManager[ProjectInstructions]:
         opened, folders, texts = ProjectInstructions(), project_folders(conversation.cwd), []
         for depth, folder in reversed(list(enumerate(folders))):
+            path = None
             try:
                 path = find_file(folder, "AGENTS.md")
                 if path and (text := read_markdown(path, folders[-1]).strip()):
                     texts.append(f"The project's instructions, from {'../' * depth}{path.name}:\n\n{text}")
             except (OSError, ValueError) as error:
                 logger.warning("Skipped %r: %s", str(folder / "AGENTS.md"), error)
+                if path:
+                    texts.append(_UNREAD.format(name=f"{'../' * depth}{path.name}", cause=error))
         opened._text = "\n\n".join(texts) or None
         return nullcontext(opened)
 

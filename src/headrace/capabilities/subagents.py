@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..core.tool import Tool
 from ..exceptions import ModelRetry, UserError
 from ..messages import ModelResponse
 from ..messages.record import Record
+from ..messages.several import Several
 from .compaction import Compaction
 
 TOOL_NAME = "Agent"
@@ -37,7 +38,7 @@ class AgentDefinition(Record, frozen=True):
     """What the parent reads to decide when to use it."""
     prompt: str
     """Its system prompt."""
-    tools: Sequence[str] | None = None
+    tools: Several[str] | None = None
     """The names of the parent's tools that it gets. By default, all."""
     model: Model | str | None = None
     """By default, the parent's."""

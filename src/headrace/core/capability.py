@@ -29,7 +29,8 @@ from .tool import Tool, ToolCall
 DepsT = TypeVar("DepsT", default=Any)
 F = TypeVar("F", bound=Callable[..., Any])
 
-Instructions: TypeAlias = str | Callable[..., str | Awaitable[str | None] | None]
+_Text: TypeAlias = str | Awaitable[str | None] | None
+Instructions: TypeAlias = str | Callable[[], _Text] | Callable[[RunContext[Any]], _Text]
 
 
 class ModelSelectionContext(msgspec.Struct):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from ..exceptions import ModelRetry, ToolError, UserError
+from ..exceptions import ModelRetry, ToolDenied, ToolError, UserError
 from ..messages import Question, QuestionKind, ToolCallPart
 from .journal import Answer, Journal, OpenCall
 from .tool import failure_outcome
@@ -19,12 +19,14 @@ class ToolApproved:
     override_args: dict[str, Any] | None = None
 
 
+Approval: TypeAlias = bool | ToolApproved | ToolDenied
+
+
 @dataclass(kw_only=True)
 class DeferredToolResults:
     """Answers, by `tool_call_id`."""
 
-    approvals: dict[str, Any] = field(default_factory=dict)
-    """A bool, a `ToolApproved` or a `ToolDenied`."""
+    approvals: dict[str, Approval] = field(default_factory=dict)
     calls: dict[str, Any] = field(default_factory=dict)
     """What the tool would have returned, or the `ModelRetry` or `ToolError` that it would have raised."""
     metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -45,7 +47,7 @@ class DeferredToolRequests:
     def build_results(
         self,
         *,
-        approvals: Mapping[str, Any] | None = None,
+        approvals: Mapping[str, Approval] | None = None,
         calls: Mapping[str, Any] | None = None,
         metadata: Mapping[str, dict[str, Any]] | None = None,
         approve_all: bool = False,

@@ -269,14 +269,16 @@ class Journal:
 
     def apply(self, record: RunRecord) -> None:
         """A record about a call that is no longer open changes nothing."""
+        if type(record) is ModelRequest:
+            self._add_request(record)
+        elif type(record) is ModelResponse:
+            self._add_response(record)
+        else:
+            self._follow(record)
+        self.changed.wake()
+
+    def _follow(self, record: RunRecord) -> None:
         match record:
-            case ModelRequest():
-                self._add_request(record)
-            case ModelResponse():
-                self.close_calls()
-                self._append(record)
-                self.calls = [OpenCall(part, not self._tracks_starts) for part in record.tool_calls]
-                self.call_ids.update([call.part.tool_call_id for call in self.calls])
             case CallStarted(id) if call := self.call(id):
                 call.started = True
                 if call.answer:
@@ -301,7 +303,6 @@ class Journal:
                 self.notes[key] = value
             case ChildStarted(id, agent_id) if call := self.call(id):
                 call.child = Journal((), self, agent_id)
-        self.changed.wake()
 
     def close_calls(self) -> None:
         """Give each call that lacks a result one that says so."""
@@ -319,7 +320,17 @@ class Journal:
         self.messages.append(message)
         self.accepted = None
 
+    def _add_response(self, response: ModelResponse) -> None:
+        self.close_calls()
+        self._append(response)
+        for part in response.parts:
+            if type(part) is ToolCallPart:
+                self.calls.append(OpenCall(part, not self._tracks_starts))
+                self.call_ids.add(part.tool_call_id)
+
     def _add_request(self, request: ModelRequest) -> None:
+        if not self.calls and len(request.parts) == 1 and type(request.parts[0]) is UserPromptPart:
+            return self._append(request)  # Most of a long history, which must be quick to resume.
         results = [part.tool_call_id for part in request.parts if isinstance(part, ToolReturnPart)]
         if self.calls and results == [call.part.tool_call_id for call in self.calls]:
             return self._end_calls(request)

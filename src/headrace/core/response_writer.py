@@ -17,6 +17,7 @@ from ..messages import (
     MessageState,
     ModelResponse,
     ModelResponsePart,
+    ModelResponsePartDelta,
     NativeToolCallPart,
     PartDeltaEvent,
     PartEndEvent,
@@ -49,6 +50,12 @@ def text_of(part: ModelResponsePart) -> str:
     """The field of a part that deltas add to."""
     text = part.content if isinstance(part, TextPart | ThinkingPart) else getattr(part, "args", None)
     return text if isinstance(text, str) else ""
+
+
+def chunk_of(delta: ModelResponsePartDelta) -> str:
+    if type(delta) is TextPartDelta or type(delta) is ThinkingPartDelta:
+        return delta.content_delta or ""
+    return (delta.args_delta or "") if type(delta) is ToolCallPartDelta else ""
 
 
 class Draft:

@@ -104,6 +104,12 @@ class Run(RunHandle):
             run._hiders = other._hiders
         return run
 
+    def retire(self) -> RunContext[Any] | None:
+        """Its context and capabilities refer back to it, which would keep the history in memory."""
+        self.capabilities = []
+        ctx: RunContext[Any] | None = vars(self).pop("ctx", None)
+        return ctx
+
     @property
     def journal(self) -> Journal:
         return self.conversation.journal
@@ -139,6 +145,11 @@ class Run(RunHandle):
     def last_response(self) -> ModelResponse | None:
         messages = self.journal.messages[self.journal.run_start :]
         return next((each for each in reversed(messages) if isinstance(each, ModelResponse)), None)
+
+    def cut_short_by(self) -> str | None:
+        """What kept the model from finishing its latest response, in words."""
+        reason = (response := self.last_response()) and response.finish_reason
+        return {"length": "token limit", "content_filter": "provider's content filter"}.get(reason or "")
 
 
 def run_of(ctx: RunContext[Any]) -> Run:

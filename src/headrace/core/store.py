@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal, Protocol, Self, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
 
 from ..exceptions import SessionBusy, SessionNotFound, StoreError
 from ..messages.record import Record
+from .tasks import join
+
+T = TypeVar("T")
 
 SessionStatus: TypeAlias = Literal["idle", "running", "waiting"]
 
@@ -213,6 +216,17 @@ class Store(ABC):
         info = await self.info(session_id)
         lively = not info.closed or (info.under_way and info.status != "waiting")
         await asyncio.sleep(self.poll_interval * (1 if lively else 10))
+
+
+async def released_if_cancelled(store: Store, session_id: str, claiming: Awaitable[T]) -> T:
+    """A caller who is cancelled would never learn that it had the claim."""
+    try:
+        await join([task := asyncio.ensure_future(claiming)])
+    except asyncio.CancelledError:
+        if not (task.cancelled() or task.exception()):
+            await join([asyncio.create_task(store.release(session_id))])
+        raise
+    return task.result()
 
 
 def not_found(session_id: str) -> SessionNotFound:

@@ -74,7 +74,7 @@ async def run_subagent(ctx: RunContext[Any], config: RunConfig, prompt: str, des
         await child.stop()
         relay(log.unread)
     try:
-        return await child.result()
+        output = await child.result()
     except RunCancelled:
         parent.lifetime.cancel()
         raise
@@ -82,6 +82,8 @@ async def run_subagent(ctx: RunContext[Any], config: RunConfig, prompt: str, des
         raise
     except AgentRunError as error:
         raise ToolError(f"The sub-agent failed: {error}") from error
+    cause = isinstance(output, str) and child.run.cut_short_by()
+    return f"{output}\n\n[The {cause} cut this answer short.]" if cause else output
 
 
 def _child_journal(parent: Run, call_id: str) -> Journal:

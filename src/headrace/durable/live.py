@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Self, TypeAlias
 
-from ..capabilities import AuditLog, ProcessEventStream, Redact
+from ..capabilities import Redact
+from ..capabilities.processors import processor_name
 from ..core.capability import AnyCapability
 from ..core.context import RunContext
 from ..exceptions import UserError
@@ -50,18 +50,9 @@ def redactions(capabilities: Iterable[AnyCapability]) -> list[AnyCapability]:
 
 def refuse_processors(capabilities: Iterable[AnyCapability]) -> None:
     for capability in capabilities:
-        if name := _processor_name(capability):
+        if name := processor_name(capability):
             raise UserError(
                 f"{name} may change the stream, but it runs in the workflow and cannot see the live events "
                 "that go to the store and to the durability's handler. Say what applies to those: give the "
                 "durability live_processors=[...], or live_processors=[] if only Redact should."
             )
-
-
-def _processor_name(capability: AnyCapability) -> str | None:
-    if type(capability) is ProcessEventStream:
-        handler = capability.handler
-        observes = inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__)
-        return None if observes else f"The handler {getattr(handler, '__name__', type(handler).__name__)}"
-    has_stage = capability.overrides("wrap_run_event_stream") or capability.overrides("run_stage")
-    return type(capability).__name__ if has_stage and not isinstance(capability, Redact | AuditLog) else None

@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from .. import messages as m
-from ..capabilities.permissions.legibility import is_legible
 from ..core.run import Run
 from ..core.store import SessionInfo, Store
 from ..core.stream import RawParts
@@ -136,8 +135,7 @@ class Publisher:
         """It is listed in the write that shows it, so that whoever sees a question can answer it."""
         claim, question = self._claim, waiting.question
         id, asked = question.request_id, self._writer.shown.questions()[question.request_id]
-        request = getattr(asked.data, "permission_request", None)
-        if request and not is_legible(question, request.arguments or {}, self._writer.mask):
+        if not self._writer.can_be_read(question, asked):
             self.illegible.add(id)
             return
         reminds = (

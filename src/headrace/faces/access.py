@@ -7,8 +7,10 @@ from typing import get_args
 
 from msgspec.structs import asdict, replace
 
+from ..capabilities import AuditLog, Compaction
 from ..capabilities.permissions import PermissionMode, Permissions, Sandbox
 from ..capabilities.permissions.policy import split_policy
+from ..capabilities.processors import processor_name
 from ..capabilities.subagents import TOOL_NAME as AGENT_TOOL
 from ..capabilities.subagents import Subagents
 from ..core.capability import tool_guards, using
@@ -30,6 +32,13 @@ def access_of(config: RunConfig, adopted: bool = False) -> Access:
     guards = {
         "redaction": using(others, "mask"),
         "guards on tool calls": [each for each in tool_guards(others) if not each.only_watches],
+        "guards on what the model is sent": [
+            each
+            for each in using(others, "wrap_model_request") + using(others, "before_prompt")
+            if not (each.only_watches or isinstance(each, Compaction))
+        ],
+        "stream processors": [*filter(processor_name, others)],
+        "an audit log": [each for each in others if isinstance(each, AuditLog)],
     }
     return Access(
         [tool.name for tool in config.tools if isinstance(tool, BuiltinTool)]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ..capabilities.permissions import CanUseTool, PermissionMode, Sandbox
     from ..capabilities.subagents import AgentDefinition
     from ..core.capability import AnyCapability, Instructions
+    from ..core.context import RunContext
     from ..core.model import Model, ModelSettings
     from ..core.store import Store
     from ..core.tool import Tool
@@ -94,7 +95,7 @@ class CommonOptions(TypedDict, total=False):
     output_format: Mapping[str, Any] | None
     """`{"type": "json_schema", "schema": ...}`: another spelling of `output_type`."""
     output_mode: Literal["tool", "native"] | None
-    output_validators: Sequence[Callable[..., Any]]
+    output_validators: Sequence[Callable[[Any], Any] | Callable[[RunContext[Any], Any], Any]]
     retries: int | None
     """How often in a row the model may get a tool call or the answer wrong."""
 

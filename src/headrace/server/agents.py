@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from ..core.config import RunConfig
-from ..core.store import Store
+from ..core.store import SessionInfo, Store
 from ..core.tasks import without_blocking
 from ..exceptions import UserError
 from ..faces.agent import Agent
@@ -23,6 +23,8 @@ from ..stores import open_store
 AgentFor: TypeAlias = Callable[[Any], Agent[Any, Any] | Awaitable[Agent[Any, Any]]]
 BuiltinApprover: TypeAlias = Literal["owner", "staff", "user"]
 
+_UNNAMED = "(unnamed) "
+
 
 class ServedAgent(msgspec.Struct):
     agent: Agent[Any, Any] | None
@@ -34,14 +36,28 @@ class ServedAgent(msgspec.Struct):
         """Who may approve a built-in tool in this user's session."""
         return "user" if user is None else None if self.builtin_approver == "owner" else self.builtin_approver
 
+    def has_run(self, info: SessionInfo) -> bool:
+        """Whether the session is this agent's. An unnamed one is still itself if one thing has changed."""
+        if not (info.host and info.host.startswith(_UNNAMED) and self.identity.startswith(_UNNAMED)):
+            return info.host == self.identity
+        (_, told, *tools), (_, told_now, *tools_now) = info.host.split(), self.identity.split()
+        if told != told_now:
+            return bool(tools) and tools == tools_now
+        return tools == tools_now or ({*tools} < {*tools_now} and (bool(tools) or told != _digest([])))
+
     async def open(
-        self, store: Store, user: str | None, chat_id: str | None = None, **options: Any
+        self,
+        store: Store,
+        user: str | None,
+        chat_id: str | None = None,
+        host: str | None = None,
+        **options: Any,
     ) -> Driver:
         return await open_session(
             store,
             overlay(self.options, {"user": user, **options}),
             listened=True,
-            host=self.identity,
+            host=host or self.identity,
             chat_id=chat_id,
             agent=self.agent,
             builtin_approver=self.approver_for(user),
@@ -69,22 +85,28 @@ class Agents:
             self._factory, source = source, None
         self._agent = source
         # A mistake shows at start-up, and not to the first caller.
-        self.store = open_store(self._served(source).options.store)
+        self.store = open_store(self._served(source, None).options.store)
 
     async def for_user(self, user: str | None) -> ServedAgent:
         if not self._factory:
-            return self._served(self._agent)
+            return self._served(self._agent, user)
         if not isinstance(agent := await without_blocking(self._factory, user), Agent):
             raise TypeError(f"The function that Server was given must return an Agent, not {agent!r}")
-        return self._served(agent)
+        if agent.options.store is not None and self._options.get("store") is None:
+            raise UserError(
+                "All users' sessions are in one store, so give `store` to Server, not to each agent."
+            )
+        return self._served(agent, user)
 
-    def _served(self, agent: Agent[Any, Any] | None) -> ServedAgent:
+    def _served(self, agent: Agent[Any, Any] | None, user: str | None) -> ServedAgent:
         options = overlay(agent.options if agent else AgentOptions(), self._options)
         one_session = options.session_id, options.resume, options.continue_conversation, options.fork_session
         if any([*one_session, options.resume_session_at, options.user]):
             raise UserError("A server has many sessions, so it takes no option that names one, or its user.")
         waits = options.wait_for_answers is not False
         options = overlay(options, {"include_partial_messages": True, "wait_for_answers": waits})
+        if user is not None and options.builtin_tools is None and options.cwd is None:
+            options.builtin_tools = False  # They would read the server's own folder to anyone who signs in.
         return ServedAgent(agent, options, self._identity(assemble(options)), self._builtin_approver)
 
     def _identity(self, config: RunConfig) -> str:
@@ -93,8 +115,12 @@ class Agents:
             return config.name
         if self._factory:
             return f"{self._factory.__module__}.{getattr(self._factory, '__qualname__', '')}"
-        own = sorted(
+        own = [
             tool.name for tool in config.tools if not tool.function.__module__.startswith("headrace.tools")
-        )
-        told = own or [each for each in config.instructions if isinstance(each, str)]
-        return "unnamed " + hashlib.sha256(repr(told).encode()).hexdigest()[:16]
+        ]
+        told = [each for each in config.instructions if isinstance(each, str)]
+        return _UNNAMED + " ".join([_digest(told), *sorted(map(_digest, own))])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

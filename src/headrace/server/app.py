@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from ..core.store import SessionQuery
 from ..core.tasks import stop
 from ..faces.agent import Agent
 from ..faces.options import DepsT, Options
+from ..messages.several import Several
 from . import ag_ui, routes, vercel
 from .access import find
 from .agents import AgentFor, Agents, BuiltinApprover
@@ -56,8 +57,8 @@ class Server:
         agent: Agent[DepsT, Any] | AgentFor | None = None,
         *,
         authenticate: Authenticate,
-        allowed_hosts: Sequence[str] = (),
-        allowed_origins: Sequence[str] = (),
+        allowed_hosts: Several[str] = (),
+        allowed_origins: Several[str] = (),
         limits: Limits | None = None,
         builtin_approver: BuiltinApprover = "owner",
         **options: Unpack[Options[DepsT]],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hmac
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -18,6 +18,7 @@ from starlette.responses import Response
 
 from ..core.tasks import without_blocking
 from ..exceptions import UserError
+from ..messages.several import Several
 from .refusals import Refusal
 
 
@@ -93,7 +94,7 @@ class BearerToken:
 
 
 class Gate:
-    def __init__(self, authenticate: Authenticate, hosts: Sequence[str], origins: Sequence[str]) -> None:
+    def __init__(self, authenticate: Authenticate, hosts: Several[str], origins: Several[str]) -> None:
         if not callable(authenticate):
             raise UserError("authenticate must be BearerToken(...), or a function that names the caller.")
         if isinstance(hosts, str) or isinstance(origins, str):

@@ -153,7 +153,7 @@ class Hub:
             case Withdraw() if not pending:
                 raise NotWaiting("No prompt of this session is waiting.")
         served = await self.agents.for_user(info.user)
-        if pending and info.host != served.identity:
+        if pending and not served.has_run(info):
             if isinstance(command, Abort):
                 await unattended.give_up(self.store, id, "aborted", p.AbortData("user_initiated"))
                 return {}
@@ -190,8 +190,11 @@ class Hub:
         return self._locks.setdefault(session_id, asyncio.Lock())
 
     async def _resume(self, served: ServedAgent, info: SessionInfo) -> LiveSession:
-        own = info.host == served.identity
-        return await self._load(served, info.user, resume=info.session_id, continue_pending_work=own)
+        own = served.has_run(info)
+        host = info.host if own and info.status != "idle" else None
+        return await self._load(
+            served, info.user, host=host, resume=info.session_id, continue_pending_work=own
+        )
 
     async def _load(
         self, served: ServedAgent, user: str | None, chat_id: str | None = None, **options: Any
@@ -258,7 +261,7 @@ class Hub:
                 if not self.host.open(session_id):
                     await self._unload(session_id)
                     if (info := await self.store.info(session_id)).status == "running":
-                        if info.host != (served := await self.agents.for_user(info.user)).identity:
+                        if not (served := await self.agents.for_user(info.user)).has_run(info):
                             return False
                         await self._resume(served, info)
             except (SessionBusy, QueueFull):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,7 +14,6 @@ from starlette.responses import Response
 
 from ..core.store import SessionInfo, SessionQuery
 from ..core.tasks import in_thread
-from ..exceptions import SessionNotFound
 from ..faces.options import listed
 from ..messages import UserPromptPart
 from ..sessions import commands, unattended
@@ -166,7 +165,7 @@ async def _actions(hub: Hub, caller: Caller, info: SessionInfo, held: bool) -> l
     else:
         actions = ["fork", "answer", "abort"]
         left = not held and info.status != "idle" and (info.host or info.status == "waiting")
-        if not left or info.host == (await hub.agents.for_user(info.user)).identity:
+        if not left or (await hub.agents.for_user(info.user)).has_run(info):
             actions.append("change")
     return [each for each in actions if info.user == caller.user or each == "answer"]
 
@@ -230,10 +229,8 @@ async def delete_user(hub: Hub, request: Request, caller: Caller) -> Response:
     if request.path_params["user"] != caller.user:
         raise Refusal(403, "A user can delete only what is their own.")
     found = await hub.store.find(SessionQuery(user=caller.user))
-    for info in found:
-        with suppress(SessionNotFound):
-            await hub.do(info, commands.Delete())
-    return json_response({"deleted": len(found)})
+    deleted = await unattended.delete_all([hub.do(info, commands.Delete()) for info in found])
+    return json_response({"deleted": deleted})
 
 
 def _command(shape: Any, status: int = 200) -> Any:

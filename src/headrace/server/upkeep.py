@@ -11,7 +11,7 @@ from ..core.store import SessionInfo, SessionQuery
 from ..exceptions import HeadraceError, NotWaiting, SessionBusy
 from ..sessions import unattended
 from ..sessions.commands import Respond
-from ..sessions.driver import MAX_SECONDS_LEFT, TOO_LATE
+from ..sessions.takeover import MAX_SECONDS_LEFT, TOO_LATE
 from .hub import Hub
 from .refusals import logger
 
@@ -58,7 +58,7 @@ class Upkeep:
         if (timeout := hub.limits.approval_timeout) is None:
             return
         for info in await hub.store.find(SessionQuery(status="waiting", before=(time.time() - timeout, ""))):
-            if info.host and info.questions:
+            if info.questions and info.host and (await hub.agents.for_user(info.user)).has_run(info):
                 no = Answer(
                     next(iter(info.questions)),
                     "Nobody answered in time.",

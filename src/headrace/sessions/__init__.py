@@ -1,7 +1,8 @@
 """Stored conversations, which any process can take up. The faces, the server and the engines build on it.
 
 ledger.py       the journal, with the queue of prompts round it
-driver.py       one run after another
+driver.py       one run after another; takeover.py goes on with what another process left
+refused.py      keeps what a provider refused from failing later prompts
 writer.py       all that goes into a session; view.py and narrator.py turn a run's log into its events
 shown.py        what viewers have been shown, and what is still open in it
 recorder.py     cursors, and storing before showing; stored.py has the stored form

@@ -5,19 +5,32 @@ from __future__ import annotations
 import base64
 import mimetypes
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 from ..exceptions import UserError
 from ..messages import BinaryContent, DocumentUrl, ImageUrl, UserContent
 
-Attachment: TypeAlias = Mapping[str, Any] | BinaryContent | ImageUrl | DocumentUrl
+
+class PathAttachment(TypedDict):
+    type: Literal["file", "directory"]
+    path: str | Path
+    displayName: NotRequired[str]
+
+
+class BlobAttachment(TypedDict):
+    type: Literal["blob"]
+    data: str
+    mimeType: str
+    displayName: NotRequired[str]
+
+
+Attachment: TypeAlias = PathAttachment | BlobAttachment | BinaryContent | ImageUrl | DocumentUrl
 
 MAX_BYTES = 32 * 2**20
 
 
-def load(attachment: Attachment, cwd: Path) -> UserContent:
+def load(attachment: object, cwd: Path) -> UserContent:
     match attachment:
         case BinaryContent() | ImageUrl() | DocumentUrl():
             return attachment

@@ -16,22 +16,18 @@ from msgspec.structs import replace
 
 from .. import messages as m
 from ..capabilities.permissions import PermissionMode
-from ..capabilities.permissions.legibility import ILLEGIBLE, is_legible
 from ..capabilities.permissions.policy import split_policy
 from ..core.capability import AnyCapability, open_capabilities, using
 from ..core.channel import Channel
 from ..core.config import RunConfig
 from ..core.conversation import Conversation
-from ..core.journal import Answer, Step
+from ..core.journal import Answer
 from ..core.loop import take_steps
 from ..core.model import Model, ModelSettings
 from ..core.run import Run
 from ..core.runner import Runner
 from ..core.tasks import join
 from ..exceptions import (
-    ContentBlockedError,
-    ContextTooLongError,
-    ModelError,
     NotWaiting,
     QueueFull,
     StoreError,
@@ -41,19 +37,15 @@ from ..messages import payloads as p
 from ..messages.parts import user_prompt_part
 from ..messages.record import Record
 from .events import SessionEvent
-from .ledger import Began, Queued, Refused, Settled, TakenOver, not_waiting
+from .ledger import Began, Queued, Settled, not_waiting
+from .refused import TryWithout
+from .takeover import DIED, LEFT, spent_on, take_over
 from .view import Passage
 from .writer import SessionWriter
 
 Mode: TypeAlias = Literal["enqueue", "immediate"]
 
 MAX_PENDING = 1000
-MAX_TAKEOVERS = 3
-MAX_SECONDS_LEFT = 3600
-DIED = p.SessionErrorData("interrupted", "The process that was answering this prompt died.")
-LEFT = p.SessionErrorData("interrupted", "The session was resumed without going on with this prompt.")
-TOO_LATE = p.SessionErrorData("interrupted", "No process went on with this prompt within an hour.")
-TOO_OFTEN = p.SessionErrorData("interrupted", f"This prompt was given up after {MAX_TAKEOVERS} takeovers.")
 
 closing_tasks: set[asyncio.Task[list[Passage]]] = set()
 
@@ -111,8 +103,9 @@ class Driver:
         conversation.sink = self._log.append
         self.capabilities = capabilities = await open_capabilities(config.capabilities, conversation)
         writer.hide = conversation.mask
-        if not (going_on := continue_pending_work and self._take_over()):
+        if not (going_on := continue_pending_work and take_over(writer)):
             writer.abandon("failed", LEFT if found.closed else DIED)
+        self.tickets = {id: Ticket(id) for id in (*self.ledger.active, *self.ledger.waiting)}
         self._note_status()
         if found.cursor:
             length = len(conversation.messages)
@@ -136,25 +129,6 @@ class Driver:
         if self._listened or found.cursor:  # A new `query()` stores all this with its prompt.
             await self.recorder.save()
         self.nudge()
-
-    def _take_over(self) -> bool:
-        """Whether there is work left that is still worth going on with."""
-        writer, ledger, found = self.writer, self.ledger, self.recorder.found
-        if not (ledger.pending and (writer.shown.prompts or not ledger.active)):
-            return False
-        if ledger.journal.next_step() is not Step.WAIT:
-            # Only a server goes on unasked, so only it must know when to leave off.
-            if self.recorder.info.host and time.time() - found.modified > MAX_SECONDS_LEFT:
-                writer.abandon("failed", TOO_LATE)
-                return False
-            counts = not (found.closed and ledger.got_on)
-            if counts and ledger.active and ledger.takeovers >= MAX_TAKEOVERS:
-                writer.abandon("failed", TOO_OFTEN, with_the_queue=False)
-            elif ledger.active:
-                writer.enter(TakenOver(counts))
-        writer.take_back_cut_output()
-        self.tickets = {id: Ticket(id) for id in (*ledger.active, *ledger.waiting)}
-        return True
 
     def tool_names(self) -> list[str]:
         guards = using(self.capabilities, "offers")
@@ -286,28 +260,8 @@ class Driver:
         self.nudge()
 
     def _note_status(self) -> None:
-        """Puts what the session is doing where other processes can find it without opening it."""
-        if not self.ledger.pending:
-            return
-        shown = self.writer.shown.questions()
-        if not (shown or self.recorder.info.questions):
-            self.recorder.update(modified=time.time(), status="running")
-            return
         ending = self.runner and self.runner.run.lifetime.stopping and not self.runner.run.lifetime.pausing
-        asked = self._legible_questions(shown) if shown and not ending else {}
-        waiting = asked and asked.keys() <= shown.keys() and self.ledger.journal.next_step() is Step.WAIT
-        cursors = {id: shown[id].cursor for id in asked if id in shown}
-        self.recorder.update(
-            modified=time.time(), status="waiting" if waiting else "running", questions=cursors
-        )
-
-    def _legible_questions(self, shown: dict[str, SessionEvent]) -> dict[str, m.Question]:
-        """A processor may have hidden a part of a command. Nobody is left to approve that."""
-        for id, question in self.ledger.journal.open_questions().items():
-            request = getattr(shown[id].data, "permission_request", None) if id in shown else None
-            if request and not is_legible(question, request.arguments or {}, self.writer.mask):
-                self.writer.enter(Answer(id, ILLEGIBLE, "denied"))
-        return self.ledger.journal.open_questions()
+        self.writer.note_status({} if ending else self.writer.legible_questions())
 
     # Runs.
 
@@ -326,7 +280,7 @@ class Driver:
             id=self.prompt_id.replace("-", ""),
             log=self._log,
             streaming="on" if config.streaming else "if-possible",
-            usage=ledger.usage,
+            usage=spent_on(ledger.progress),
         )
         if ledger.entered:
             self.conversation.steering += [each.prompt for each in ledger.waiting.values() if each.immediate]
@@ -338,7 +292,11 @@ class Driver:
         self.writer.mcp_server_of = lambda name: (
             run.tools[name].mcp_server_name if name in run.tools else None
         )
-        self.runner = Runner(run, self.capabilities, _compact if ledger.compacting else take_steps)
+        before = ledger.journal.messages[ledger.journal.run_start - 1 : ledger.journal.run_start]
+        recovery = [TryWithout(self.writer.enter) for each in before if isinstance(each, m.ModelRequest)]
+        self.runner = Runner(
+            run, [*recovery, *self.capabilities], _compact if ledger.compacting else take_steps
+        )
         self.runner.start()
 
     async def advance(self) -> list[Passage]:
@@ -380,7 +338,7 @@ class Driver:
         writer.close_loose_ends()
         if ledger.entered and ledger.carried:  # A hook has refused them.
             writer.enter(Settled(list(ledger.carried)))
-        writer.enter(Settled(ids, outcome, _refused(run.error)))
+        writer.enter(Settled(ids, outcome))
         self.recorder.update(modified=time.time())
         self._report(
             ids, outcome, run.error, writer.shown.main.last_message, self._reasons(outcome, run.error)
@@ -460,13 +418,10 @@ class Driver:
             await self._last_model.release()
 
     def _drop_runner(self) -> None:
-        """Its context and capabilities refer back to a run, which would keep the history in memory."""
-        if self.runner and hasattr(run := self.runner.run, "ctx"):
-            self._last_model = run.ctx.model
+        if self.runner and (ctx := self.runner.run.retire()):
+            self._last_model = ctx.model
             for ticket in self.tickets.values():
-                ticket.turns = run.ctx.run_step if ticket.run is run else 0
-            del run.ctx
-            run.capabilities = []
+                ticket.turns = ctx.run_step if ticket.run is self.runner.run else 0
         self.runner = None
 
     async def _close(self) -> list[Passage]:
@@ -513,13 +468,3 @@ async def _compact(run: Run) -> None:
     from ..capabilities.compaction import compact_now
 
     await compact_now(run)
-
-
-def _refused(error: BaseException | None) -> Refused | None:
-    """Whether the provider turned the request away for what it held."""
-    if isinstance(error, ContentBlockedError):
-        return "content"
-    refused = isinstance(error, ContextTooLongError) or (
-        isinstance(error, ModelError) and error.status_code in (400, 413, 415, 422)
-    )
-    return "size or files" if refused else None

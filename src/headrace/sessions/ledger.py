@@ -6,33 +6,26 @@ Like the journal, it is a fold of records, and does no I/O.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
 from ..core.deferred import fitted
-from ..core.journal import Allowed, Answer, CallStarted, Journal, JournalRecord, RunRecord
-from ..core.usage import RunUsage
+from ..core.journal import Allowed, Answer, Journal, JournalRecord, RunRecord
 from ..exceptions import NotAllowed, NotWaiting
 from ..messages import (
     ModelRequest,
-    ModelRequestPart,
     ModelResponse,
     Outcome,
-    ToolReturnPart,
-    UserContent,
     UserPromptPart,
 )
-
-Refused: TypeAlias = Literal["size or files", "content"]
+from .refused import LeftOut
 
 # What the model reads, so that it never takes a prompt that has ended for one that is still wanted.
 _ONLY_IF_ASKED = "Do not go on with it unless the user asks again.]"
 STOPPED = f"[The user stopped the request above before it was done. {_ONLY_IF_ASKED}"
 FAILED = f"[The request above failed before it was done. {_ONLY_IF_ASKED}"
 RESTORED = "[The user has undone your latest changes to these files: {paths}]"
-LEFT_OUT = "[Left out, because the model's provider refused it.]"
-KEPT_OF_REFUSED_TEXT = 20_000
 
 
 class Queued(JournalRecord, frozen=True, tag="queued"):
@@ -63,8 +56,6 @@ class TakenOver(JournalRecord, frozen=True, tag="taken_over"):
 class Settled(JournalRecord, frozen=True, tag="settled"):
     ids: list[str]
     outcome: Outcome = "finished"
-    refused: Refused | None = None
-    """The provider turned the request away, and would do so again if it held the same."""
 
 
 class Rewound(JournalRecord, frozen=True, tag="rewound"):
@@ -85,7 +76,7 @@ class OfChild(JournalRecord, frozen=True, tag="child"):
 
 
 SessionRecord: TypeAlias = (
-    RunRecord | Queued | Began | TakenOver | Settled | Rewound | FilesRestored | OfChild
+    RunRecord | Queued | Began | TakenOver | Settled | Rewound | FilesRestored | LeftOut | OfChild
 )
 
 
@@ -98,12 +89,9 @@ class Ledger:
         self.carried: dict[str, Queued] = {}
         self.entered = False
         """Whether the active prompt is in the history."""
-        self.takeovers = 0
-        self.got_on = False
-        """Whether it has had a response or an answer since it was last taken over."""
+        self.progress: list[SessionRecord] = []
+        """What has been applied since the active prompt began, for a process that takes it over."""
         self._restorations: list[tuple[int, FilesRestored]] = []
-        self.usage = RunUsage()
-        """What the active prompt has spent."""
         self.id_by_key: dict[str, str] = {}
         for record in records:
             self.apply(record)
@@ -137,21 +125,31 @@ class Ledger:
         return [answer, Allowed(question.covers)] if widens else [answer]
 
     def apply(self, record: SessionRecord) -> None:
+        """The records of an ordinary prompt are told apart by type, which is far quicker than `match`."""
+        if self.active:
+            self.progress.append(record)
+        if type(record) is ModelResponse or type(record) is ModelRequest:
+            self.journal.apply(record)
+            self.follow(record)
+        elif type(record) is Queued:
+            self._queue(record)
+        elif type(record) is Began:
+            self.active, self.entered = {record.prompt_id: self.waiting.pop(record.prompt_id)}, False
+            self.journal.begin_run()
+        elif type(record) is Settled:
+            self._settle(record)
+        else:
+            self._apply_other(record)
+
+    def _queue(self, queued: Queued) -> None:
+        (self.carried if queued.carried else self.waiting)[queued.id] = queued
+        if queued.carried:
+            self.waiting.pop(queued.id, None)
+        if queued.key:
+            self.id_by_key[queued.key] = queued.id
+
+    def _apply_other(self, record: SessionRecord) -> None:
         match record:
-            case Queued():
-                (self.carried if record.carried else self.waiting)[record.id] = record
-                if record.carried:
-                    self.waiting.pop(record.id, None)
-                if record.key:
-                    self.id_by_key[record.key] = record.id
-            case Began(id):
-                self.active, self.entered = {id: self.waiting.pop(id)}, False
-                self.takeovers, self.got_on, self.usage = 0, False, RunUsage()
-                self.journal.begin_run()
-            case TakenOver(counts):
-                self.takeovers, self.got_on = self.takeovers + counts, False
-            case Settled():
-                self._settle(record)
             case Rewound(length, ids, mid_run):
                 self.journal.cut(length)
                 self.carried = {id: queued for id, queued in self.carried.items() if id not in ids}
@@ -162,30 +160,22 @@ class Ledger:
                 if paths:
                     self._restorations.append((len(self.journal.messages), record))
                     self._mark(RESTORED.format(paths=", ".join(paths)))
+            case LeftOut():
+                self.journal.messages[:] = record.applied_to(self.journal)
             case OfChild(agent_id, inner):
                 if child := self.journal.of_agent(agent_id):
                     child.apply(inner)
-                self._count(inner)
-            case _:
+            case _ if isinstance(record, RunRecord):
                 self.journal.apply(record)
-                self._count(record)
-                self.follow(record)
 
     def follow(self, record: RunRecord) -> None:
         """For a record that the live run has applied to the journal itself."""
-        if isinstance(record, ModelRequest):
+        if type(record) is ModelRequest:
             for part in record.parts:
                 if isinstance(part, UserPromptPart) and part.id and not self.carried.pop(part.id, None):
                     if part.id in self.waiting:
                         self.active[part.id] = self.waiting.pop(part.id)
                     self.entered |= part.id in self.active
-
-    def _count(self, record: RunRecord) -> None:
-        self.got_on |= isinstance(record, ModelResponse | Answer)
-        if isinstance(record, ModelResponse):
-            self.usage.add(record.usage, record.model_name, record.provider_name)
-        elif isinstance(record, CallStarted):
-            self.usage.tool_calls += 1
 
     def _settle(self, settled: Settled) -> None:
         for id in settled.ids:
@@ -193,14 +183,14 @@ class Ledger:
             self.carried.pop(id, None)
         if self.active.keys().isdisjoint(settled.ids):
             return
-        messages = self.journal.messages
         self.journal.close_calls()
-        if settled.refused:
-            self._leave_out_what_was_refused(settled.refused)
+        last = self.journal.messages[-1] if self.entered else None
         # Format 1 kept no outcome, but a history that ends with the prompt shows that it had no answer.
-        if self.entered and (settled.outcome != "finished" or _is_prompt(messages[-1].parts[-1:])):
+        if last and (
+            settled.outcome != "finished" or (type(last) is ModelRequest and _is_prompt(last.parts[-1]))
+        ):
             self._mark(STOPPED if settled.outcome == "aborted" else FAILED)
-        self.active, self.entered = {}, False
+        self.active, self.entered, self.progress = {}, False, []
 
     def _repeat_restorations(self, length: int, gone: list[str]) -> None:
         """If the changes stay in the history, so must the word that they were undone."""
@@ -213,22 +203,13 @@ class Ledger:
     def _mark(self, text: str) -> None:
         self.journal.apply(ModelRequest([UserPromptPart(text)], state="interrupted"))
 
-    def _leave_out_what_was_refused(self, refused: Refused) -> None:
-        """The provider took all up to its latest response, so the fault is in what came after."""
-        messages = self.journal.messages
-        for index in reversed(range(len(messages))):
-            if not isinstance(request := messages[index], ModelRequest):
-                break
-            if request.state == "complete":
-                messages[index] = replace(request, parts=[_reduced(part, refused) for part in request.parts])
-
 
 def not_waiting(request_id: str) -> NotWaiting:
     return NotWaiting(f"The request {request_id[:64]!r} is not waiting for an answer.")
 
 
-def _is_prompt(parts: Iterable[object]) -> bool:
-    return any(isinstance(part, UserPromptPart) and part.id for part in parts)
+def _is_prompt(part: object) -> bool:
+    return isinstance(part, UserPromptPart) and bool(part.id)
 
 
 def _as_failed(queued: Queued) -> UserPromptPart:
@@ -236,19 +217,3 @@ def _as_failed(queued: Queued) -> UserPromptPart:
     return replace(
         queued.prompt, content=f"{content}\n\n{FAILED}" if isinstance(content, str) else [*content, FAILED]
     )
-
-
-def _reduced(part: ModelRequestPart, refused: Refused) -> ModelRequestPart:
-    def reduce(item: UserContent) -> str:
-        if refused == "content" or not isinstance(item, str):
-            return LEFT_OUT
-        return item if len(item) <= KEPT_OF_REFUSED_TEXT else f"{item[:KEPT_OF_REFUSED_TEXT]}\n{LEFT_OUT}"
-
-    if isinstance(part, UserPromptPart):
-        items = [part.content] if isinstance(part.content, str) else part.content
-        return replace(part, content="\n".join(map(reduce, items)))
-    if isinstance(part, ToolReturnPart):
-        text = part.model_response_str()
-        if (reduced := "\n".join([reduce(text), *map(reduce, part.files)])) != text:
-            return replace(part, content=reduced, files=())
-    return part

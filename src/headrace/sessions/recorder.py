@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from ..core.store import SessionInfo, Store
@@ -17,7 +18,7 @@ from ..messages.record import Record
 from .events import TYPE_OF, SessionEvent, SessionEventType, uuid_text
 from .ledger import SessionRecord
 from .shown import AgentRef
-from .stored import encode_record, id_base, to_entries
+from .stored import id_base, to_entries
 
 MAX_UNSAVED = 8192
 # A crash can lose deltas that a viewer has seen. Cursors then jump over more than can be unsaved.
@@ -115,7 +116,7 @@ class Recorder:
         self._writing_what_is_due, self.due = self.due, False
         self.update(cursor=self.cursor)
         try:
-            records = [encode_record(record) for record in history]
+            records = [*map(msgspec.json.encode, history)]
             await self.store.append(self.info, to_entries(events, self._base), records)
         except Exception as error:
             self.failure = error if isinstance(error, StoreError) else StoreError(f"Cannot store: {error!r}")

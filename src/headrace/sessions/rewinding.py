@@ -11,7 +11,7 @@ from ..messages import payloads as p
 from ..messages.record import Record
 from .events import SessionEvent
 from .ledger import Ledger, Rewound
-from .stored import read_events
+from .stored import PAGE, read_events
 from .writer import SessionWriter
 
 _ID_PREFIX = 24
@@ -40,9 +40,20 @@ def standing(events: Iterable[SessionEvent]) -> list[SessionEvent]:
     return kept
 
 
+async def _events_back_to(store: Store, info: SessionInfo, prompt_id: str | None) -> list[SessionEvent]:
+    """The standing events, at least from the prompt before this one. Most rewinds go back only a little."""
+    span = PAGE if prompt_id else info.cursor
+    while True:
+        events = standing([event async for event in read_events(store, info, max(0, info.cursor - span))])
+        prompts = [event.data.message_id for event in events if isinstance(event.data, p.UserMessageData)]
+        if span >= info.cursor or prompt_id in prompts[1:]:
+            return events
+        span *= 8
+
+
 async def locate_cut(store: Store, info: SessionInfo, ledger: Ledger, message_id: str, keep: bool) -> Cut:
     """Before a prompt, or with `keep`, after any message."""
-    events = standing([event async for event in read_events(store, info)])
+    events = await _events_back_to(store, info, None if keep else message_id)
     messages = ledger.journal.messages
     places = {
         part.id: index

@@ -122,14 +122,12 @@ async def read_events(
             yield event
 
 
-def encode_record(record: SessionRecord) -> bytes:
-    return msgspec.json.encode(record)
-
-
 def decode_records(session_id: str, records: list[bytes]) -> list[SessionRecord]:
     with _reading(session_id):
         return [_decode_record(record) for record in records]
 
 
 async def read_ledger(store: Store, session_id: str) -> Ledger:
-    return Ledger(decode_records(session_id, await store.history(session_id)))
+    records = await store.history(session_id)
+    with _reading(session_id):
+        return Ledger(map(_decode_record, records))

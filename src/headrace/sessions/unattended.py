@@ -5,26 +5,27 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 from uuid import uuid4
 
+import msgspec
 from msgspec.structs import replace
 
-from ..core.journal import Step
-from ..core.store import Entry, SessionInfo, Store
-from ..core.tasks import join, to_the_end
-from ..exceptions import SessionBusy, UserError
+from ..core.store import Entry, SessionInfo, Store, released_if_cancelled
+from ..core.tasks import to_the_end
+from ..exceptions import SessionBusy, SessionNotFound, UserError
 from ..messages import Outcome
 from ..messages import payloads as p
 from ..messages.record import Record
 from .commands import Respond
-from .driver import DIED, closing_tasks
+from .driver import closing_tasks
 from .ledger import Ledger
 from .recorder import Recorder
 from .rewinding import locate_cut
 from .shown import Shown
-from .stored import PAGE, decode_records, encode_record, read_events, read_ledger
+from .stored import PAGE, decode_records, read_events, read_ledger
+from .takeover import DIED
 from .writer import SessionWriter
 
 _SESSION_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.:@-]{0,127}")
@@ -41,39 +42,24 @@ def checked_id(chosen: str | None) -> str:
 async def claim(store: Store, session_id: str) -> Recorder:
     """The caller must close the recorder, which gives the claim back."""
     try:
-        return await _hold(store, lambda: store.claim(session_id))
+        info = await released_if_cancelled(store, session_id, store.claim(session_id))
     except SessionBusy:
         # After a `break`, asyncio closes a `query()` a few turns of the loop later. Let that finish.
         for _ in range(3):
             await asyncio.sleep(0)
         if closing := [task for task in list(closing_tasks) if task.get_loop() is asyncio.get_running_loop()]:
             await asyncio.wait(closing)
-        return await _hold(store, lambda: store.claim(session_id))
+        info = await released_if_cancelled(store, session_id, store.claim(session_id))
+    if info.in_durable_run:
+        await Recorder(store, info).close()
+        raise SessionBusy(f"A durable run is driving the session {session_id!r}. Watch it, or fork it.")
+    return Recorder(store, info)
 
 
 async def create(store: Store, info: SessionInfo) -> Recorder:
     """Like `claim`, for a new session."""
-
-    async def created() -> SessionInfo:
-        await store.create(info)
-        return info
-
-    return await _hold(store, created)
-
-
-async def _hold(store: Store, claiming: Callable[[], Awaitable[SessionInfo]]) -> Recorder:
-    task = asyncio.ensure_future(claiming())
-    try:
-        await join([task])
-    except asyncio.CancelledError:
-        if not task.cancelled() and not task.exception():
-            await Recorder(store, task.result()).close()
-        raise
-    recorder = Recorder(store, info := task.result())
-    if info.in_durable_run:
-        await recorder.close()
-        raise SessionBusy(f"A durable run is driving the session {info.session_id!r}. Watch it, or fork it.")
-    return recorder
+    await released_if_cancelled(store, info.session_id, store.create(info))
+    return Recorder(store, info)
 
 
 async def writer_for(recorder: Recorder, *, deltas: bool = False) -> SessionWriter:
@@ -99,14 +85,9 @@ async def _writing(store: Store, session_id: str) -> AsyncIterator[SessionWriter
 async def answer(store: Store, session_id: str, command: Respond) -> None:
     """The next process to go on with the session finds the answer."""
     async with _writing(store, session_id) as writer:
-        journal, recorder = writer.ledger.journal, writer.recorder
         for record in writer.ledger.records_for(command.answer, staff=command.staff):
             writer.enter(record)
-        questions = {
-            id: cursor for id, cursor in recorder.info.questions.items() if id in journal.open_questions()
-        }
-        status = "waiting" if journal.next_step() is Step.WAIT else "running"
-        recorder.update(modified=time.time(), status=status, questions=questions)
+        writer.note_status(writer.ledger.journal.open_questions())
 
 
 async def give_up(store: Store, session_id: str, outcome: Outcome = "failed", reason: Record = DIED) -> None:
@@ -114,6 +95,15 @@ async def give_up(store: Store, session_id: str, outcome: Outcome = "failed", re
     async with _writing(store, session_id) as writer:
         writer.hide = lambda text: "[Not shown.]"  # The agent's redaction is not here to apply.
         writer.abandon(outcome, reason)
+
+
+async def delete_all(deletions: Iterable[Awaitable[object]], *unless: type[Exception]) -> int:
+    """Side by side, so that a store that must rewrite a file does so once. One failure stops no other."""
+    outcomes = await asyncio.gather(*deletions, return_exceptions=True)
+    failures = [each for each in outcomes if isinstance(each, BaseException)]
+    if failure := next((each for each in failures if not isinstance(each, (SessionNotFound, *unless))), None):
+        raise failure
+    return len(outcomes) - len(failures)
 
 
 async def fork(store: Store, session_id: str, new_id: str | None, up_to: str | None = None) -> str:
@@ -138,7 +128,7 @@ async def fork(store: Store, session_id: str, new_id: str | None, up_to: str | N
         ledger.apply(cut.record)
         kept = {event.cursor for event in cut.kept if not isinstance(event.data, p.UserMessageQueuedData)}
         entries = [entry for entry in entries if entry.cursor in kept]
-        records = [*map(encode_record, ledger.journal.messages)]
+        records = [*map(msgspec.json.encode, ledger.journal.messages)]
         copy = replace(copy, idle_cursor=0)
     recorder = await create(store, replace(copy, cursor=0, idle_cursor=0))
     try:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..capabilities.masking import Masker
 from ..core.journal import interrupted
-from ..core.response_writer import Draft
+from ..core.response_writer import Draft, chunk_of
 from ..core.run import Run
 from ..core.stream import RawParts
 from ..messages import (
@@ -35,7 +35,6 @@ from ..messages import (
     TextPart,
     TextPartDelta,
     ThinkingPart,
-    ThinkingPartDelta,
     ToolCallPart,
     ToolCallPartDelta,
     ToolsStart,
@@ -66,11 +65,7 @@ class Speaker:
 
     def take_delta(self, event: PartDeltaEvent, out: list[LogEvent]) -> None:
         delta = event.delta
-        if type(delta) is TextPartDelta or type(delta) is ThinkingPartDelta:
-            chunk = delta.content_delta
-        else:
-            chunk = delta.args_delta if type(delta) is ToolCallPartDelta else None
-        if not chunk:
+        if not (chunk := delta.content_delta if type(delta) is TextPartDelta else chunk_of(delta)):
             return
         if draft := self._open.get(event.index):
             draft.buffer.write(chunk)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from msgspec.structs import replace
 
 from .. import messages as m
-from ..core.journal import Asked, CallStarted, Journal, RunRecord, interrupted
+from ..capabilities.permissions.legibility import ILLEGIBLE, is_legible
+from ..core.journal import Answer, Asked, CallStarted, Journal, RunRecord, Step, interrupted
 from ..core.stream import RawParts
 from ..core.usage import RunUsage
 from ..exceptions import HeadraceError, ModelError
@@ -134,6 +136,34 @@ class SessionWriter:
             self.add(p.SessionBackgroundTasksChangedData([]))
             self.conclude(list(self.shown.prompts), outcome, reason)
         self.recorder.update(status="running" if ledger.pending else "idle", questions={})
+
+    # What it waits for.
+
+    def note_status(self, asked: Collection[str]) -> None:
+        """Puts what the session is doing where other processes can find it without opening it."""
+        if self.ledger.pending:
+            cursors = (
+                {id: event.cursor for id, event in self.shown.questions().items() if id in asked}
+                if asked
+                else {}
+            )
+            waiting = cursors and len(cursors) == len(asked) and self.ledger.journal.next_step() is Step.WAIT
+            self.recorder.update(
+                modified=time.time(), status="waiting" if waiting else "running", questions=cursors
+            )
+
+    def legible_questions(self) -> Collection[str]:
+        """The open ones. A processor may have hidden a part of a command, and nobody can approve that."""
+        if not (shown := self.shown.questions()):
+            return ()
+        for id, question in self.ledger.journal.open_questions().items():
+            if id in shown and not self.can_be_read(question, shown[id]):
+                self.enter(Answer(id, ILLEGIBLE, "denied"))
+        return self.ledger.journal.open_questions()
+
+    def can_be_read(self, question: m.Question, asked: SessionEvent) -> bool:
+        request = getattr(asked.data, "permission_request", None)
+        return not request or is_legible(question, request.arguments or {}, self.mask)
 
     # Runs.
 

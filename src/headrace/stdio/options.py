@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -19,12 +19,10 @@ from ..core.context import RunContext
 from ..core.model import Model
 from ..core.run import run_of
 from ..core.store import Store
-from ..core.tool import ToolCall
 from ..exceptions import UserError
 from ..faces.assemble import SYSTEM_PROMPT, cwd_of
 from ..faces.opening import earlier_session
 from ..faces.options import AgentOptions, overlay
-from ..messages import ToolReturnPart
 from ..tools import BUILTINS
 from .names import mode_named, model_named, tools_named
 from .setup import Setup, cannot_honour, ignore
@@ -58,16 +56,10 @@ class _SharedBudget(AbstractCapability[Any]):
 
 
 class _NoHooks(AbstractCapability[Any]):
-    """Stands where a resumed session had tool hooks, to say that the program now has none."""
+    """Stands where a resumed session had hooks, to say that the program now has none."""
 
-    async def wrap_tool_call(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCall,
-        handler: Callable[[ToolCall], Awaitable[ToolReturnPart]],
-    ) -> ToolReturnPart:
-        return await handler(call)
+    def overrides(self, method: str) -> bool:
+        return method in ("wrap_tool_call", "before_prompt")
 
 
 def options_for(setup: Setup, base: AgentOptions, capabilities: list[AnyCapability]) -> AgentOptions:

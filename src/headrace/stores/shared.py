@@ -12,16 +12,14 @@ import logging
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Awaitable, Container, Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
-from typing import Self, TypeVar
+from typing import Self
 
-from ..core.store import Holder, SessionInfo, not_claimed
+from ..core.store import Holder, SessionInfo, not_claimed, released_if_cancelled
 from ..core.tasks import join
 from ..exceptions import HolderSilent, StoreError
 from .indexed import IndexedStore
-
-T = TypeVar("T")
 
 logger = logging.getLogger("headrace")
 
@@ -74,19 +72,10 @@ class SharedStore(IndexedStore):
                 await self._close()
 
     async def create(self, info: SessionInfo) -> None:
-        await self._release_if_cancelled(info.session_id, self._create(info))
+        await released_if_cancelled(self, info.session_id, self._create(info))
 
     async def claim(self, session_id: str) -> SessionInfo:
-        return await self._release_if_cancelled(session_id, self._claim(session_id))
-
-    async def _release_if_cancelled(self, session_id: str, claiming: Awaitable[T]) -> T:
-        try:
-            await join([task := asyncio.ensure_future(claiming)])
-        except asyncio.CancelledError:
-            if not (task.cancelled() or task.exception()):
-                await join([asyncio.create_task(self.release(session_id))])
-            raise
-        return task.result()
+        return await released_if_cancelled(self, session_id, self._claim(session_id))
 
     async def release(self, session_id: str) -> None:
         self._stop_listening(session_id)

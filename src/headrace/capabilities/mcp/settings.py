@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 from urllib.parse import unquote
 
@@ -12,6 +12,7 @@ import msgspec
 
 from ...exceptions import UserError
 from ...messages.record import to_plain
+from ...messages.several import Several
 from ..redact import Redact
 
 MIN_CREDENTIAL_CHARS = 8
@@ -22,7 +23,7 @@ _Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 class McpOAuthConfig(TypedDict, total=False):
     open_url: Callable[[str], object]
-    scopes: Sequence[str]
+    scopes: Several[str]
     client_id: str
     client_secret: str
     issuer: str
@@ -34,7 +35,7 @@ class McpServerConfig(TypedDict, total=False):
 
     type: _Transport
     command: str | os.PathLike[str]
-    args: Sequence[str | os.PathLike[str]]
+    args: Several[str | os.PathLike[str]]
     env: Mapping[str, str]
     cwd: str | os.PathLike[str]
     url: str
@@ -42,7 +43,7 @@ class McpServerConfig(TypedDict, total=False):
     oauth: McpOAuthConfig | bool
     auth: object
     instance: object
-    tools: Sequence[str]
+    tools: Several[str]
     elicitation: bool
     connect_timeout: float
     call_timeout: float

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from itertools import dropwhile
 from pathlib import Path
 
-from ...exceptions import UserError, suggestion
+from ...exceptions import UserError, loosely, suggestion
 from ...tools.globs import compile_glob, escape_glob, split_glob
 from ...tools.paths import composed, resolve, seen_from
 from ...tools.secrets_files import has_secret_name
@@ -160,10 +160,6 @@ def _folded(path: str) -> str:
     return composed(path).lower().rstrip("/") + "/"
 
 
-def _bare(name: str) -> str:
-    return name.lower().replace("-", "_")
-
-
 class Rules:
     def __init__(self, rules: Iterable[str], option: str) -> None:
         self._names: set[str] = set()
@@ -216,7 +212,7 @@ class Rules:
             patterns = name, f"{name}__*"
             if any(fnmatchcase(tool, each) for tool in tools for each in patterns):
                 continue
-            meant = [t for t in tools if any(fnmatchcase(_bare(t), _bare(each)) for each in patterns)]
+            meant = [t for t in tools if any(fnmatchcase(loosely(t), loosely(each)) for each in patterns)]
             problem = f"The rule {name!r} in disallowed_tools names no tool."
             if meant:
                 raise UserError(f"{problem} Did you mean {min(meant)!r}?")

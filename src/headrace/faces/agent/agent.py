@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, S
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from types import UnionType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -23,6 +24,7 @@ from typing import (
 from msgspec.structs import replace
 from typing_extensions import ParamSpec, TypeVar
 
+from ...capabilities.hooks import Hooks, Listener
 from ...capabilities.process_event_stream import ProcessEventStream
 from ...core.capability import AbstractCapability
 from ...core.config import RunConfig
@@ -32,6 +34,7 @@ from ...core.output import Output
 from ...core.tool import Tool
 from ...core.usage import UsageLimits
 from ...exceptions import UserError
+from ...messages import ModelMessage
 from ..assemble import as_tool, assemble, own_capabilities
 from ..options import DEFAULTS, AgentOptions, CommonOptions, Options, listed, overlay, refuse_option
 from .kept_open import KeptOpen
@@ -249,6 +252,15 @@ class Agent(Runs[DepsT, OutputT]):
         }
         return overlay(config, changes | as_given, adding=["instructions"])
 
+    def history_for(self, options: Mapping[str, Any]) -> Sequence[ModelMessage]:
+        if (own := self.options).resume or own.continue_conversation:
+            raise UserError(
+                "An Agent that is run directly has no stored session to resume. "
+                "Pass message_history, or give agent.options to query()."
+            )
+        given = options.get("message_history")
+        return (own.message_history or ()) if given is None else given
+
     async def __aenter__(self) -> Self:
         """Its MCP servers stay up until the block ends, and its runs share them."""
         await self._kept_open.enter(self.config, self.options)
@@ -264,7 +276,7 @@ class Agent(Runs[DepsT, OutputT]):
         from ...realtime import Realtime
 
         config = self.config_for(options)
-        return Realtime(config, model, options.get("message_history") or (), options.get("usage"))
+        return Realtime(config, model, self.history_for(options), options.get("usage"))
 
     def as_tool(self, name: str | None = None, description: str | None = None) -> Tool:
         """This agent as another's tool. Its events appear in the parent's stream as `SubagentEvent`s."""
@@ -338,10 +350,12 @@ class Agent(Runs[DepsT, OutputT]):
         self._add("output_validators", function)
         return function
 
+    @overload
+    def on_event(self, *types: type | UnionType) -> Callable[[Listener], Listener]: ...  # type: ignore[overload-overlap]
+    @overload
+    def on_event(self, function: Listener, /) -> Listener: ...
     def on_event(self, *types: Any) -> Any:
         """Add a listener `(ctx, event)` for these event types, or for all."""
-        from ...capabilities import Hooks
-
         hooks: Hooks[Any] = Hooks()
         self._add("capabilities", hooks)
         return hooks.on.event(*types)

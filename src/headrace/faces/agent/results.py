@@ -58,12 +58,13 @@ class RunView:
 
     @property
     def truncated(self) -> bool:
-        """Whether the token limit cut the answer short."""
-        return self.response.finish_reason == "length"
+        """Whether the token limit or a content filter cut the answer short."""
+        return bool(self._run.cut_short_by())
 
     def _warn_if_truncated(self) -> None:
-        if self.truncated:
-            logging.getLogger("headrace").warning("The token limit cut the answer short. Raise `max_tokens`.")
+        if cause := self._run.cut_short_by():
+            advice = " Raise `max_tokens`." * (self.response.finish_reason == "length")
+            logging.getLogger("headrace").warning("The %s cut the answer short.%s", cause, advice)
 
 
 class AgentRunResult(RunView, Generic[OutputT]):

@@ -61,6 +61,9 @@ class Runs(ABC, Generic[DepsT, OutputT]):
     @abstractmethod
     def config_for(self, options: Mapping[str, Any]) -> RunConfig: ...
 
+    @abstractmethod
+    def history_for(self, options: Mapping[str, Any]) -> Sequence[ModelMessage]: ...
+
     @overload
     async def run(
         self: Runs[None, OutputT],
@@ -303,7 +306,7 @@ class Runs(ABC, Generic[DepsT, OutputT]):
         log: Channel[Any] | None = None,
         streaming: Streaming = "off",
     ) -> Runner:
-        history, results = options.get("message_history") or (), options.get("deferred_tool_results")
+        history, results = self.history_for(options), options.get("deferred_tool_results")
         if prompt is None and not history:
             raise UserError("A run needs a prompt or a message_history")
         config, journal = self.config_for(options), Journal(history)

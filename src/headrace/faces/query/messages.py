@@ -10,6 +10,16 @@ import msgspec
 
 from ...messages.record import Record, to_plain
 
+StopReason: TypeAlias = Literal["end_turn", "max_tokens", "refusal", "tool_use", "interrupted"]
+ResultSubtype: TypeAlias = Literal[
+    "success",
+    "paused",
+    "error_during_execution",
+    "error_max_turns",
+    "error_max_budget_usd",
+    "error_max_structured_output_retries",
+]
+
 
 class _Block(Record, frozen=True):
     type: ClassVar[str]
@@ -111,7 +121,7 @@ class AssistantMessage(Record, frozen=True):
     parent_tool_use_id: str | None = None
     error: str | None = None
     usage: dict[str, int] | None = None
-    stop_reason: str | None = None
+    stop_reason: StopReason | None = None
     session_id: str | None = None
     uuid: str | None = None
     agent_id: str | None = None
@@ -157,13 +167,13 @@ class ResultMessage:
     """The one outcome of a prompt. `stop_reason` is `max_tokens` if the token limit cut the answer short."""
 
     type: ClassVar[Literal["result"]] = "result"
-    subtype: str
+    subtype: ResultSubtype
     duration_ms: int
     duration_api_ms: int
     is_error: bool
     num_turns: int
     session_id: str
-    stop_reason: str | None = None
+    stop_reason: StopReason | None = None
     total_cost_usd: _WorkedOutOnRead = _WorkedOutOnRead()
     usage: dict[str, int] | None = None
     result: str | None = None
@@ -172,9 +182,14 @@ class ResultMessage:
     permission_denials: list[dict[str, Any]] | None = None
     uuid: str | None = None
 
+    def __post_init__(self) -> None:
+        self.shown_output: Any = None
+        """What redaction has left of `structured_output`."""
+
     def to_wire(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {"type": self.type, **fields, "structured_output": to_plain(self.structured_output)}
+        output = to_plain(self.shown_output or self.structured_output)
+        return {"type": self.type, **fields, "structured_output": output}
 
 
 Message: TypeAlias = SystemMessage | StreamEvent | AssistantMessage | UserMessage | ResultMessage

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ... import messages as m
+from ...capabilities.masking import Masker
 from ...core.response_writer import text_of
 from ...core.usage import RunUsage
 from ...exceptions import OutputRetriesExceeded, UsageLimitExceeded
@@ -26,6 +27,8 @@ from .messages import (
     InitSystemMessage,
     Message,
     ResultMessage,
+    ResultSubtype,
+    StopReason,
     StreamEvent,
     SystemMessage,
     TaskNotificationMessage,
@@ -38,13 +41,16 @@ from .messages import (
     UserMessage,
 )
 
-STOP_REASONS = {
+STOP_REASONS: dict[str, StopReason] = {
     "stop": "end_turn",
     "length": "max_tokens",
     "content_filter": "refusal",
     "tool_call": "tool_use",
 }
-LIMIT_SUBTYPES = {"request_limit": "error_max_turns", "cost_limit": "error_max_budget_usd"}
+LIMIT_SUBTYPES: dict[str, ResultSubtype] = {
+    "request_limit": "error_max_turns",
+    "cost_limit": "error_max_budget_usd",
+}
 SYSTEM_CLASSES = {
     "init": InitSystemMessage,
     "task_started": TaskStartedMessage,
@@ -342,7 +348,9 @@ class Translator:
         if run and not result.is_error:
             result.stop_reason = STOP_REASONS.get((main.end and main.end.finish_reason) or "stop")
             if self._structured or not isinstance(run.lifetime.output, str):
-                result.structured_output = run.lifetime.output
+                result.structured_output = output = run.lifetime.output
+                if run.conversation.hides_text:
+                    result.shown_output = Masker.of(run).value(to_plain(output))
             else:
                 # If another process had come as far as the answer, this one has shown none of it.
                 shown = "".join(main.texts) if main.id or not ticket.reply else ticket.reply.data.content
@@ -373,7 +381,7 @@ def with_deltas_merged(messages: list[Message]) -> list[Message]:
     return merged
 
 
-def _error_subtype(error: BaseException | None) -> str:
+def _error_subtype(error: BaseException | None) -> ResultSubtype:
     if isinstance(error, OutputRetriesExceeded):
         return "error_max_structured_output_retries"
     limit = error.limit if isinstance(error, UsageLimitExceeded) else ""

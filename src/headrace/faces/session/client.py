@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from msgspec.structs import replace
 
 from ...capabilities.permissions.decisions import as_answer
-from ...core.store import SessionInfo, SessionQuery, Store
+from ...core.store import SessionInfo, SessionQuery, Store, not_found
 from ...exceptions import SessionBusy, SessionNotFound, UserError
 from ...models import ModelInfo, list_models
 from ...sessions import unattended
@@ -76,8 +75,26 @@ class Client:
     def _host_of(self, session_id: str) -> Host:
         return self._elsewhere.get(session_id, self._host)
 
-    def _store_of(self, session_id: str) -> Store:
-        return self._host_of(session_id).store
+    @asynccontextmanager
+    async def _reaching(self, session_id: str) -> AsyncIterator[tuple[Host, SessionInfo]]:
+        """To a client that has a user, another user's session looks like none."""
+        async with (host := self._host_of(session_id)).store:
+            if self._options.user not in (None, (info := await host.store.info(session_id)).user):
+                raise not_found(session_id)
+            yield host, info
+
+    @asynccontextmanager
+    async def _finding(
+        self, query: SessionQuery, session_id: str | None = None
+    ) -> AsyncIterator[tuple[Store, list[SessionInfo]]]:
+        if session_id:
+            async with self._reaching(session_id) as (host, info):
+                yield host.store, [info]
+            return
+        if (own := self._options.user) and query.user not in (None, own):
+            raise UserError(f"This client is for the user {own!r}, and cannot reach another's sessions.")
+        async with self.store:
+            yield self.store, await self.store.find(replace(query, user=own or query.user))
 
     async def create_session(self, **options: Unpack[SessionOptions[DepsT]]) -> Session:
         """The options override those of the client, and then the agent's."""
@@ -85,7 +102,7 @@ class Client:
         if (streaming := options.pop("streaming", None)) is not None:
             options["include_partial_messages"] = streaming
         chosen = overlay(agent.options if agent else AgentOptions(), {**self._defaults, **options})
-        store = self._store_of(chosen.resume or "") if chosen.store is None else open_store(chosen.store)
+        store = self._host_of(chosen.resume or "").store if chosen.store is None else open_store(chosen.store)
         # A tool without a function is there for the program to answer.
         waits: dict[str, Any] = (
             {"waits_for": ("external", "question")} if chosen.wait_for_answers is None else {}
@@ -93,7 +110,7 @@ class Client:
         driver = await open_session(
             store, chosen, listened=True, agent=agent, deps_type=agent and agent.deps_type, **waits
         )
-        if store is not self._store_of(driver.session_id):
+        if store is not self._host_of(driver.session_id).store:
             self._elsewhere[driver.session_id] = Host(store)
         session = Session(driver, self._host_of(driver.session_id), self._forget)
         self.sessions[session.session_id] = session
@@ -118,10 +135,10 @@ class Client:
         self, session_id: str, new_id: str | None = None, *, up_to_message_id: str | None = None
     ) -> str:
         """The id of a copy, which `resume_session` opens. With a message's id, the copy ends after that."""
-        async with self._store_of(session_id) as store:
-            copy = await unattended.fork(store, session_id, new_id, up_to_message_id)
-        if store is not self.store:
-            self._elsewhere[copy] = self._host_of(session_id)
+        async with self._reaching(session_id) as (host, _):
+            copy = await unattended.fork(host.store, session_id, new_id, up_to_message_id)
+        if host is not self._host:
+            self._elsewhere[copy] = host
         return copy
 
     async def list_sessions(
@@ -138,8 +155,8 @@ class Client:
         return await self._find(SessionQuery(cwd=cwd, user=user, text=search, limit=limit, before=place))
 
     async def _find(self, query: SessionQuery) -> list[SessionInfo]:
-        async with self.store:
-            return await self.store.find(query)
+        async with self._finding(query) as (_, found):
+            return found
 
     async def usage(
         self,
@@ -150,14 +167,13 @@ class Client:
         until: datetime | None = None,
     ) -> Spending:
         """What one session, one user or everyone has used and cost, in all or in a period."""
-        async with self._store_of(session_id or "") as store:
-            used = SessionQuery(user=user, since=since.timestamp() if since else None)
-            sessions = [await store.info(session_id)] if session_id else await store.find(used)
+        used = SessionQuery(user=user, since=since.timestamp() if since else None)
+        async with self._finding(used, session_id) as (store, sessions):
             return await spending_of(store, sessions, since, until)
 
     async def get_session_metadata(self, session_id: str) -> SessionInfo:
-        async with self._store_of(session_id) as store:
-            return await store.info(session_id)
+        async with self._reaching(session_id) as (_, info):
+            return info
 
     async def get_last_session_id(self, *, user: str | None = None) -> str | None:
         """Of this user's sessions, or of those without a user."""
@@ -169,13 +185,12 @@ class Client:
         """A server that has it open stops it first. Any other program that has makes this `SessionBusy`."""
         if session := self.sessions.get(session_id):
             await session.disconnect()
-        host = self._host_of(session_id)
 
         async def here(command: Command) -> Result:
             await host.store.delete(session_id)
             return {}
 
-        async with host.store:
+        async with self._reaching(session_id) as (host, _):
             await host.do(session_id, Delete(), here)
         self._elsewhere.pop(session_id, None)
 
@@ -183,32 +198,25 @@ class Client:
         """Delete all of a user's sessions, and say how many there were."""
         if not user:
             raise UserError("delete_user() needs a user's id")
-        return await self._delete_all(SessionQuery(user=user), unless=(SessionNotFound,))
+        return await self._delete_all(SessionQuery(user=user))
 
     async def prune_sessions(self, older_than: timedelta) -> int:
         """Delete the sessions that have been unused for so long and are not open, and say how many."""
         unused = SessionQuery(before=(time.time() - older_than.total_seconds(), ""), unclaimed=True)
-        return await self._delete_all(unused, unless=(SessionNotFound, SessionBusy))
+        return await self._delete_all(unused, SessionBusy)
 
-    async def _delete_all(self, query: SessionQuery, unless: tuple[type[Exception], ...]) -> int:
-        """Side by side, so that a store that must rewrite a file does so once. One failure stops no other."""
-        async with self.store:
-            deleting = [self.delete_session(info.session_id) for info in await self.store.find(query)]
-            outcomes = await asyncio.gather(*deleting, return_exceptions=True)
-            await self.store.reclaim_space()
-        if failure := next((each for each in outcomes if each and not isinstance(each, unless)), None):
-            raise failure
-        return outcomes.count(None)
+    async def _delete_all(self, query: SessionQuery, *unless: type[Exception]) -> int:
+        async with self._finding(query) as (store, found):
+            deleted = await unattended.delete_all([self.delete_session(e.session_id) for e in found], *unless)
+            await store.reclaim_space()
+        return deleted
 
     async def list_questions(
         self, session_id: str | None = None, *, user: str | None = None
     ) -> list[OpenQuestion]:
         """The questions that wait for an answer: in one session, in a user's, or in all."""
-        async with self._store_of(session_id or "") as store:
-            asking = SessionQuery(user=user, asking=True)
-            return await open_questions(
-                store, [await store.info(session_id)] if session_id else await store.find(asking)
-            )
+        async with self._finding(SessionQuery(user=user, asking=True), session_id) as (store, sessions):
+            return await open_questions(store, sessions)
 
     async def answer(
         self,
@@ -224,7 +232,6 @@ class Client:
         Args:
             agent: For a durable run. Its durability capability carries the answer.
         """
-        host = self._host_of(session_id)
         respond = Respond(replace(as_answer(request_id, answer), by=by))
 
         async def here(command: Command) -> Result:
@@ -233,8 +240,8 @@ class Client:
             await unattended.answer(host.store, session_id, respond)
             return {}
 
-        async with host.store:
-            if not host.open(session_id) and (info := await host.store.info(session_id)).in_durable_run:
+        async with self._reaching(session_id) as (host, info):
+            if info.in_durable_run and not host.open(session_id):
                 capabilities = listed((agent.options if agent else self._options).capabilities)
                 await tell_durable_run(host.store, info, respond, capabilities)
             else:
@@ -247,13 +254,12 @@ class Client:
 
     async def stored_events(self, session_id: str, after: int = 0) -> list[SessionEvent]:
         """Every stored event above the cursor, ephemeral ones too, without opening the session."""
-        async with self._store_of(session_id) as store:
-            return [event async for event in read_events(store, await store.info(session_id), after)]
+        async with self._reaching(session_id) as (host, info):
+            return [event async for event in read_events(host.store, info, after)]
 
     async def watch(self, session_id: str, after: int = 0) -> AsyncIterator[list[SessionEvent]]:
         """Batches of the events above the cursor, for ever, whichever process drives the session."""
-        host = self._host_of(session_id)
-        async with host.store, host.viewing(await host.store.info(session_id)) as feed:
+        async with self._reaching(session_id) as (host, info), host.viewing(info) as feed:
             while batch := await feed.read(after):
                 after = batch.cursor
                 yield list(batch.events)

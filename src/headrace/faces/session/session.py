@@ -6,14 +6,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from inspect import isawaitable
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
 from ...capabilities.permissions import PermissionMode
 from ...capabilities.permissions.decisions import as_answer
-from ...core.model import Model
+from ...core.model import Model, ReasoningEffort
 from ...core.tasks import in_thread
 from ...exceptions import RunCancelled, SessionError, UserError
 from ...messages import ModelMessage, UserContent
@@ -240,7 +240,7 @@ class Session:
         """`abort` without the wait, for a sync handler or a signal."""
         self._driver.abort()
 
-    async def set_model(self, model: Model | str, *, reasoning_effort: Any = None) -> None:
+    async def set_model(self, model: Model | str, *, reasoning_effort: ReasoningEffort | None = None) -> None:
         """From the next prompt on."""
         await self._live.obey(
             SetModel(model, {"reasoning_effort": reasoning_effort} if reasoning_effort else {})
