@@ -138,8 +138,8 @@ class Run(RunHandle):
     async def offered_tools(self) -> list[ToolDefinition]:
         tools = [tool for tool in self.tools.values() if self.offers(tool)]
         if not self.effects.durable:  # A workflow may start no thread.
-            forms = self.config.output.forms.values()
-            await precompute("json_schema", [tool.shape for tool in tools] + [form.shape for form in forms])
+            new = [tool.shape for tool in tools if "definition" not in vars(tool)]
+            await precompute("json_schema", new + [form.shape for form in self.config.output.forms.values()])
         return [tool.definition for tool in tools]
 
     def last_response(self) -> ModelResponse | None:

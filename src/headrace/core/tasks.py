@@ -8,8 +8,8 @@ import inspect
 import os
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -54,22 +54,42 @@ def _anyio_shield() -> AbstractContextManager[object]:
     return anyio.CancelScope(shield=True) if anyio else nullcontext()
 
 
+async def _outwait(is_done: Callable[[], bool], ended: Signal) -> asyncio.CancelledError | None:
+    """Wait in spite of being cancelled, and return that cancellation."""
+    cancellation = None
+    while not is_done():
+        try:
+            with _anyio_shield() if cancellation else nullcontext():
+                await ended.wait()
+        except asyncio.CancelledError as error:
+            cancellation = cancellation or error
+    return cancellation
+
+
 async def join(tasks: Iterable[asyncio.Future[Any]]) -> None:
     """Wait until the tasks have ended, however they end. Our own cancellation waits as well."""
-    cancellation = None
-    ended = Signal()
+    cancellation, ended = None, Signal()
     for task in tasks:
         if not task.done():
             task.add_done_callback(ended.wake)
-        while not task.done():
-            try:
-                with _anyio_shield() if cancellation else nullcontext():
-                    await ended.wait()
-            except asyncio.CancelledError as error:
-                cancellation = cancellation or error
+            latest = await _outwait(task.done, ended)
+            cancellation = cancellation or latest
         if not task.cancelled():
             task.exception()  # Its owner reports it; asyncio need not.
     if cancellation:
+        raise cancellation
+
+
+async def join_thread(work: Future[Any]) -> None:
+    """`join`, for work in a thread. It takes a turn of the loop less than one of asyncio's futures would."""
+    loop, ended = asyncio.get_running_loop(), Signal()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(ended.wake)
+
+    work.add_done_callback(wake)
+    if cancellation := await _outwait(work.done, ended):
         raise cancellation
 
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..core.store import SessionInfo, Store
-from ..core.tasks import join, to_the_end
+from ..core.tasks import Signal, join, to_the_end
 from ..exceptions import StoreError
 from ..messages.record import Record
 from .events import TYPE_OF, SessionEvent, SessionEventType, uuid_text
@@ -52,6 +52,7 @@ class Recorder:
         self._unsaved: list[SessionEvent] = []
         self._history: list[SessionRecord] = []
         self._writing: asyncio.Task[None] | None = None
+        self._written = Signal()
         self._writing_what_is_due = False
         self._timer: asyncio.TimerHandle | None = None
         self.published_cursor = info.cursor
@@ -91,13 +92,22 @@ class Recorder:
     async def save(self) -> None:
         """Store everything so far. After one failure nothing more is written, so there is never a hole."""
         if self._writing:
-            await asyncio.shield(self._writing)
-        if (self.has_unsaved or self.due) and not self.failure:
-            self._writing = self._writing or asyncio.create_task(self._write())
-        if self._writing:
-            await asyncio.shield(self._writing)
+            await self._until_written(self._writing)
+        if self._writing or ((self.has_unsaved or self.due) and not self.failure):
+            await self._until_written(self._writing or self._start_writing())
         if self.failure:
             raise self.failure
+
+    def _start_writing(self) -> asyncio.Task[None]:
+        self._writing = asyncio.create_task(self._write())
+        self._writing.add_done_callback(self._written.wake)  # It may be cancelled before it begins.
+        return self._writing
+
+    async def _until_written(self, writing: asyncio.Task[None]) -> None:
+        """Like `asyncio.shield`, but a turn of the loop sooner, and a run waits here twice a round."""
+        while not writing.done():
+            await self._written.wait()
+        writing.result()
 
     def save_later(self) -> None:
         """For deltas, which are shown without waiting for it."""
@@ -109,7 +119,7 @@ class Recorder:
         if self._writing:
             self.save_later()
         elif self.has_unsaved and not self.failure:
-            self._writing = asyncio.create_task(self._write())
+            self._start_writing()
 
     async def _write(self) -> None:
         events, history, self._unsaved, self._history = self._unsaved, self._history, [], []
@@ -122,6 +132,7 @@ class Recorder:
             self.failure = error if isinstance(error, StoreError) else StoreError(f"Cannot store: {error!r}")
         finally:
             self._writing, self._writing_what_is_due = None, False
+            self._written.wake()
 
     @property
     def settled(self) -> bool:

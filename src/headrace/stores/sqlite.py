@@ -19,7 +19,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import msgspec
 
 from ..core.store import Entry, SessionInfo, SessionQuery, busy, not_claimed, not_found, taken
-from ..core.tasks import join, to_the_end
+from ..core.tasks import join_thread, to_the_end
 from ..exceptions import StoreError
 from .indexed import decode_info, first_page, index_for
 from .shared import COMMAND_SECONDS, RETRY_SECONDS, SharedStore
@@ -38,8 +38,8 @@ def _in_store_thread(
     @wraps(method)
     async def call(self: SQLiteStore, /, *args: P.args, **kwargs: P.kwargs) -> T:
         job = partial(method, self, *args, **kwargs)
-        work = asyncio.get_running_loop().run_in_executor(self._thread, self._run, job)
-        await join([work])  # A thread cannot be cancelled, and its caller must know that it is done.
+        work = self._thread.submit(self._run, job)
+        await join_thread(work)  # A thread cannot be cancelled, and its caller must know that it is done.
         try:
             return work.result()
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
