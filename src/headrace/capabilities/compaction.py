@@ -184,8 +184,9 @@ class _Context:
         return self.asked if self._summary_at is None else replace(self.asked, messages=list(self.visible))
 
     def _project(self) -> None:
-        history = self._history
-        self._summary_at = at = _last_summary(history)
+        history, journal = self._history, self.run.journal
+        has_none = not journal.summarised and history == journal.messages
+        self._summary_at = at = None if has_none else _last_summary(history)
         self.visible = list(history) if at is None else self._projection(at)
         self.tried_at = self._first_report = 0
         later = history[0 if at is None else at + 1 :]
@@ -280,8 +281,7 @@ def _is_summary(message: ModelMessage) -> bool:
 
 
 def _last_summary(messages: Sequence[ModelMessage]) -> int | None:
-    kinds = [type(message.parts[0]) if message.parts else None for message in reversed(messages)]
-    return len(kinds) - 1 - kinds.index(CompactionPart) if CompactionPart in kinds else None
+    return next((index for index in reversed(range(len(messages))) if _is_summary(messages[index])), None)
 
 
 def _prompts(messages: Iterable[ModelMessage]) -> list[UserPromptPart]:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from ..exceptions import UserError
 from ..messages import (
     BinaryContent,
+    CompactionPart,
     ModelMessage,
     ModelRequest,
     ModelRequestPart,
@@ -185,6 +186,7 @@ class Journal:
         "messages",
         "notes",
         "run_start",
+        "summarised",
     )
 
     def __init__(
@@ -195,6 +197,8 @@ class Journal:
         self.calls: list[OpenCall] = []
         self.run_start = 0
         """Where the current run's messages begin."""
+        self.summarised = False
+        """If false, there is no need to search the messages for a summary."""
         self.accepted: ToolCallPart | None = None
         """The call that gave the structured answer, if the history ends with it."""
         # Sub-agents share these four with their parent.
@@ -331,6 +335,7 @@ class Journal:
     def _add_request(self, request: ModelRequest) -> None:
         if not self.calls and len(request.parts) == 1 and type(request.parts[0]) is UserPromptPart:
             return self._append(request)  # Most of a long history, which must be quick to resume.
+        self.summarised |= CompactionPart in map(type, request.parts)
         results = [part.tool_call_id for part in request.parts if isinstance(part, ToolReturnPart)]
         if self.calls and results == [call.part.tool_call_id for call in self.calls]:
             return self._end_calls(request)

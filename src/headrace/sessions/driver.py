@@ -38,7 +38,7 @@ from ..messages.parts import user_prompt_part
 from ..messages.record import Record
 from .events import SessionEvent
 from .ledger import Began, Queued, Settled, not_waiting
-from .refused import TryWithout
+from .refused import TryWithout, follows_a_request
 from .takeover import DIED, LEFT, spent_on, take_over
 from .view import Passage
 from .writer import SessionWriter
@@ -60,7 +60,6 @@ class Ticket(msgspec.Struct, eq=False):
     id: str
     submitted: float = msgspec.field(default_factory=time.monotonic)
     run: Run | None = None
-    turns: int = 0
     outcome: m.Outcome | None = None
     error: BaseException | None = None
     reply: SessionEvent | None = None
@@ -292,8 +291,7 @@ class Driver:
         self.writer.mcp_server_of = lambda name: (
             run.tools[name].mcp_server_name if name in run.tools else None
         )
-        before = ledger.journal.messages[ledger.journal.run_start - 1 : ledger.journal.run_start]
-        recovery = [TryWithout(self.writer.enter) for each in before if isinstance(each, m.ModelRequest)]
+        recovery = [TryWithout(self.writer.enter)] if follows_a_request(ledger.journal) else []
         self.runner = Runner(
             run, [*recovery, *self.capabilities], _compact if ledger.compacting else take_steps
         )
@@ -420,8 +418,6 @@ class Driver:
     def _drop_runner(self) -> None:
         if self.runner and (ctx := self.runner.run.retire()):
             self._last_model = ctx.model
-            for ticket in self.tickets.values():
-                ticket.turns = ctx.run_step if ticket.run is self.runner.run else 0
         self.runner = None
 
     async def _close(self) -> list[Passage]:

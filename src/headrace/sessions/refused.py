@@ -60,9 +60,12 @@ class LeftOut(JournalRecord, frozen=True, tag="left_out"):
         return item if len(item) <= KEPT_OF_REFUSED_TEXT else f"{item[:KEPT_OF_REFUSED_TEXT]}\n{LEFT_OUT}"
 
 
-class TryWithout(AbstractCapability[Any]):
-    """For a run that follows one whose last request got no response."""
+def follows_a_request(journal: Journal) -> bool:
+    """Whether the last request before this run got no response. Only then is `TryWithout` of any use."""
+    return journal.run_start > 0 and isinstance(journal.messages[journal.run_start - 1], ModelRequest)
 
+
+class TryWithout(AbstractCapability[Any]):
     def __init__(self, enter: Callable[[LeftOut], None]) -> None:
         self._enter = enter
 

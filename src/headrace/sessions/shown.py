@@ -73,7 +73,9 @@ class Thread(msgspec.Struct, eq=False):
                 self.subagent = None
 
 
-_NOTHING_TO_FOLLOW = frozenset([p.SessionUsageInfoData, p.AssistantUsageData, p.AssistantStreamingDeltaData])
+_NOTHING_TO_FOLLOW = frozenset(
+    [p.SessionUsageInfoData, p.AssistantUsageData, p.SessionUsageCheckpointData, p.SessionIdleData]
+)
 
 
 class Shown:

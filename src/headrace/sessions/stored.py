@@ -56,7 +56,7 @@ def to_entries(events: Iterable[SessionEvent], base: int) -> list[Entry]:
         if not (fields and row and run == (kind, fields[0], event.agent_id)):
             parent = event.parent_number - base if event.parent_number else 0
             agent = (event.agent_id, event.parent_tool_use_id) if event.agent_id else None
-            row, first = _Row(event.type.value, event.time, parent, event.data, agent), event.cursor
+            row, first = _Row(event.type._value_, event.time, parent, event.data, agent), event.cursor
             run = fields and (kind, fields[0], event.agent_id)
             rows.append((first, row))
         if fields:

@@ -76,6 +76,8 @@ class Speaker:
 
     def take(self, event: LogEvent, out: list[LogEvent]) -> None:
         match event:
+            case PrivateEvent():
+                pass  # The journal's records are a third of all events, so they are told apart first.
             case PartDeltaEvent():
                 self.take_delta(event, out)
                 return
@@ -115,8 +117,8 @@ class Speaker:
 
     def _end_open_parts(self, out: list[LogEvent]) -> None:
         ending = PartEndEvent if self._response_is_whole and not self.broken else PartCut
-        out += [ending(index, draft.whole()) for index, draft in self._open.items()]
-        self._open.clear()
+        for index in list(self._open):
+            out.append(ending(index, self._open.pop(index).whole()))
 
 
 Passage: TypeAlias = tuple[Speaker, list[LogEvent]]

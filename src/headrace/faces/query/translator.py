@@ -88,12 +88,13 @@ class Translator:
         self._compaction: dict[str, Any] = {}
         self._begin_prompt()
         if driver.ledger.active:
-            self._id_prefix = turn_id_prefix(next(iter(driver.ledger.active)), driver.ledger.journal.turns())
+            self._turns = driver.ledger.journal.turns()
+            self._id_prefix = turn_id_prefix(next(iter(driver.ledger.active)), self._turns)
 
     def _begin_prompt(self) -> None:
         self._responses: dict[Speaker, Response] = {}
         self._denials: list[dict[str, Any]] = []
-        self._api_seconds = 0.0
+        self._api_seconds, self._turns = 0.0, 0
 
     def _uuid(self) -> str:
         return f"{self._id_prefix}{next(self._counter):08x}"
@@ -266,6 +267,7 @@ class Translator:
             case m.TurnStart():
                 if not speaker.agent_id:
                     self._id_prefix = turn_id_prefix(self._driver.prompt_id, event.turn)
+                    self._turns = event.turn
                 response.id, response.texts, response.shown, response.end = self._uuid(), [], False, None
                 response.maybe_answer = []
             case m.ModelCallStart(_, model):
@@ -338,7 +340,7 @@ class Translator:
             duration_ms=round((time.monotonic() - ticket.submitted) * 1000),
             duration_api_ms=round(self._api_seconds * 1000),
             is_error=ticket.outcome != "finished",
-            num_turns=ticket.turns,
+            num_turns=self._turns,
             session_id=self._session_id,
             total_cost_usd=usage.cost,
             usage=usage_fields(usage),
