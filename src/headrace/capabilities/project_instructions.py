@@ -28,22 +28,29 @@ class ProjectInstructions(AbstractCapability[Any]):
     def for_conversation(
         self, conversation: Conversation
     ) -> AbstractAsyncContextManager[ProjectInstructions]:
-        opened, folders, texts = ProjectInstructions(), project_folders(conversation.cwd), []
-        for depth, folder in reversed(list(enumerate(folders))):
-            path = None
-            try:
-                path = find_file(folder, "AGENTS.md")
-                if path and (text := read_markdown(path, folders[-1]).strip()):
-                    texts.append(f"The project's instructions, from {'../' * depth}{path.name}:\n\n{text}")
-            except (OSError, ValueError) as error:
-                logger.warning("Skipped %r: %s", str(folder / "AGENTS.md"), error)
-                if path:
-                    texts.append(_UNREAD.format(name=f"{'../' * depth}{path.name}", cause=error))
-        opened._text = "\n\n".join(texts) or None
+        opened, folders = ProjectInstructions(), project_folders(conversation.cwd)
+        texts = [
+            instructions_in(folder, "AGENTS.md", folders[-1], "../" * depth)
+            for depth, folder in reversed(list(enumerate(folders)))
+        ]
+        opened._text = "\n\n".join(filter(None, texts)) or None
         return nullcontext(opened)
 
     def get_instructions(self) -> str | None:
         return self._text
+
+
+def instructions_in(folder: Path, name: str, project: Path, prefix: str = "") -> str | None:
+    """What the model is told of that file, whose name it sees after `prefix`."""
+    path = None
+    try:
+        if (path := find_file(folder, name)) and (text := read_markdown(path, project).strip()):
+            return f"The project's instructions, from {prefix}{path.name}:\n\n{text}"
+    except (OSError, ValueError) as error:
+        logger.warning("Skipped %r: %s", str(folder / name), error)
+        if path:
+            return _UNREAD.format(name=prefix + path.name, cause=error)
+    return None
 
 
 def project_folders(cwd: Path) -> list[Path]:

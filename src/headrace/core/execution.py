@@ -57,11 +57,7 @@ async def _call(run: Run, ctx: RunContext[Any], open: OpenCall, call: ToolCall) 
             return await _start(run, ctx, open, call)
         except CallDeferred as deferred:
             await _defer(run, open, call, deferred)
-    answer = await questions.answer_to(run, open)
-    questions.raise_if_denied(run, open)
-    questions.conclude(run, open)
-    result = call.result(answer.content, answer.outcome)
-    return replace(result, files=result.files + answer.files)
+    return await questions.result_from_answer(run, open, call)
 
 
 async def _start(run: Run, ctx: RunContext[Any], open: OpenCall, call: ToolCall) -> ToolReturnPart:

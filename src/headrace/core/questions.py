@@ -5,6 +5,8 @@ A question is stored before it is shown. Whoever answers it adds an `Answer` to 
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from ..exceptions import ToolDenied
 from ..messages import (
     ChangeProposed,
@@ -15,10 +17,12 @@ from ..messages import (
     Question,
     ResultReceived,
     ResultRequested,
+    ToolReturnPart,
 )
 from .journal import Answer, Asked, OpenCall
 from .run import Run
 from .schema import to_json
+from .tool import ToolCall
 
 
 def request_id(run: Run, call: OpenCall) -> str:
@@ -60,6 +64,14 @@ async def answer_to(run: Run, call: OpenCall) -> Answer:
     while not call.answer:
         await run.journal.changed.wait()
     return call.answer
+
+
+async def result_from_answer(run: Run, open: OpenCall, call: ToolCall) -> ToolReturnPart:
+    answer = await answer_to(run, open)
+    raise_if_denied(run, open)
+    conclude(run, open)
+    result = call.result(answer.content, answer.outcome)
+    return replace(result, files=result.files + answer.files)
 
 
 def conclude(run: Run, call: OpenCall, outcome: PermissionOutcome | None = None) -> None:

@@ -24,9 +24,9 @@ PartT = TypeVar("PartT", bound="Part")
 MAX_NESTING = 100
 
 
-def too_deep(value: object) -> bool:
+def too_deep(value: object, limit: int = MAX_NESTING) -> bool:
     level = [value]
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(limit + 1):
         nests = [each for each in level if isinstance(each, dict | list)]
         if not nests:
             return False

@@ -23,8 +23,9 @@ from ..messages import (
     ToolCallPart,
     UserContent,
 )
+from ..messages.parts import too_deep
 from .history import Result, Transcript, transcribe
-from .parser import MAX_DEPTH, Parser, too_deep
+from .parser import MAX_DEPTH, Parser
 from .providers import Provider
 from .rules import ModelRules, nearest_effort
 from .schemas import tool_schema
@@ -224,7 +225,9 @@ _encode = msgspec.json.Encoder(enc_hook=_spell_out).encode
 def arguments_object(call: ToolCallPart | NativeToolCallPart) -> Json:
     """Providers parse the arguments in a history, and reject the request if they are no JSON object."""
     text, arguments = call.args_as_json_str(), call.args_as_dict()
-    return {"INVALID_JSON": text} if len(text) > 2 * MAX_DEPTH and too_deep(arguments) else arguments
+    return (
+        {"INVALID_JSON": text} if len(text) > 2 * MAX_DEPTH and too_deep(arguments, MAX_DEPTH) else arguments
+    )
 
 
 def arguments_text(call: ToolCallPart) -> str:

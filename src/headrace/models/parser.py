@@ -11,6 +11,7 @@ import msgspec
 
 from ..core.response_writer import ResponseWriter
 from ..exceptions import ModelError, StreamTruncatedError
+from ..messages.parts import too_deep
 from .rules import ModelRules
 from .sse import EventReader
 
@@ -48,19 +49,9 @@ def _is_amount(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < 1e18
 
 
-def too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
-        if not nested:
-            return False
-        level = [child for children in nested for child in children]
-    return True
-
-
 def opaque(value: EventT) -> EventT:
     """Free-form JSON that is to stay in the history, which must be able to copy and store it."""
-    if too_deep(value):
+    if too_deep(value, MAX_DEPTH):
         raise ModelError(_TOO_DEEP)
     return value
 

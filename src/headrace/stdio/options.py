@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..capabilities import HookResult, Hooks, PreToolUseInput
-from ..capabilities.project_instructions import ProjectInstructions, find_file, read_markdown
+from ..capabilities.project_instructions import ProjectInstructions, instructions_in
 from ..capabilities.skills import DEFAULT_DIRECTORY
 from ..capabilities.subagents import GENERAL_PURPOSE, AgentDefinition
 from ..core.capability import AbstractCapability, AnyCapability
@@ -172,13 +172,8 @@ def _with_builtins(options: AgentOptions, setup: Setup) -> AgentOptions:
         changes["system_prompt"] = SYSTEM_PROMPT.format(cwd=cwd)
     if reads_project:
         changes["capabilities"] = ProjectInstructions()
-        try:
-            if path := find_file(cwd, "CLAUDE.md"):
-                changes["instructions"] = (
-                    f"The project's instructions, from {path.name}:\n\n{read_markdown(path, cwd)}"
-                )
-        except (OSError, ValueError) as error:
-            ignore([f"CLAUDE.md: {error}"])
+        if text := instructions_in(cwd, "CLAUDE.md", cwd):
+            changes["instructions"] = text
     return overlay(options, changes, _ADDED)
 
 
