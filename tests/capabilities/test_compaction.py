@@ -220,6 +220,16 @@ async def test_usage_summed_over_a_providers_own_tools_is_not_the_contexts_size(
     assert len(model.summarised) == summaries
 
 
+async def test_a_history_far_above_the_window_is_summarised_in_stages_with_every_turn():
+    history = []
+    for number in range(150):
+        history += ModelRequest([UserPromptPart(f"<{number}>" + "q" * 400)]), ModelResponse([TextPart("a")])
+    await agent(model := Provider(3000, []), 3000).run("Go on", message_history=history)
+    seen = "".join([*model.summarised, *prompts(model.requests[0])])
+    assert [seen.count(f"<{number}>") for number in range(150)] == [1] * 150
+    assert len(model.summarised) > 2 and all("THE SUMMARY" in text for text in model.summarised[1:])
+
+
 async def test_a_paused_turn_is_finished_before_it_is_summarised():
     replies = [
         ModelResponse([TextPart("So far")], RequestUsage(9000, 10), state="suspended"),
@@ -232,5 +242,5 @@ async def test_a_paused_turn_is_finished_before_it_is_summarised():
 
 async def test_a_summary_request_writes_no_cache():
     async with Loopback(default=ANSWER["anthropic"]) as server:
-        await agent(server.model("anthropic:test"), 2000).run("Go on", message_history=chat(20))
+        await agent(server.model("anthropic:test"), 2000).run("Go on", message_history=chat(10))
     assert [b"cache_control" in request.body for request in server.requests] == [False, True]

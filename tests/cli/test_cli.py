@@ -108,6 +108,11 @@ def test_events_are_numbered_counted_filtered_and_grouped():
     assert "session." not in grouped
 
 
+def test_chat_refuses_a_piped_line_that_is_not_utf_8():
+    result = headrace("chat", replies=[text("1")], input=b"one\ncaf\xe9\n")
+    assert (len(result.requests), result.exit_code, "not UTF-8" in result.stderr) == (1, 2, True)
+
+
 def test_chat_continue_and_the_sessions_commands():
     assert headrace("chat", replies=[text("1"), text("2")], input="one\n\ntwo\n").stdout == "1\n2\n"
     assert len(headrace("run", "three", "--continue", replies=[text("3")]).requests[0]["messages"]) == 6

@@ -349,6 +349,35 @@ async def test_a_decimal_keeps_every_digit_that_the_model_wrote():
     assert result.all_messages()[2].parts[0].content == paid
 
 
+async def test_only_a_decimal_is_read_from_a_numbers_digits():
+    @dataclass
+    class Line:
+        price: Decimal | None
+
+    def pay(lines: list[Line], fees: dict[str, Decimal], meta: dict, either: float):
+        return repr([lines[0].price, fees["a"], meta["rate"], either])
+
+    written = '{"lines": "[{\\"price\\": N}]", "fees": {"a": N}, "meta": {"rate": N}, "either": N}'
+    model = Script(
+        {0: DeltaToolCall("pay", written.replace("N", long := "0.33333333333333333333"), "a")}, "Done."
+    )
+    result = await Agent(model, tools=[pay]).run("go")
+    assert result.all_messages()[2].parts[0].content == repr([Decimal(long)] * 2 + [1 / 3] * 2)
+
+
+async def test_an_objects_secret_attributes_are_hidden():
+    class Account:
+        def __init__(self):
+            self.password = self.access_key = self.token_hash = self.clientSecret = "x"
+            self.secretary, self.max_tokens = "Ann", 5
+
+    shown = (await result_of(lambda: Account())).content
+    assert {name: value for name, value in shown.items() if value != "[hidden]"} == {
+        "secretary": "Ann",
+        "max_tokens": 5,
+    }
+
+
 async def test_json_in_a_string_is_read_only_where_no_string_is_wanted():
     def take(items: list[int], point: Checksum | None, note: str | list[int]):
         return [items, point.digest.decode(), note]

@@ -295,14 +295,24 @@ async def test_a_server_goes_on_only_with_its_own_agents_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tools", "instructions", "is_the_same"),
-    [("ab", "Help.", True), ("a", "Help more.", True), ("ab", "Sell.", False), ("b", "Help.", False)],
+    ("before", "tools", "instructions", "is_the_same"),
+    [
+        ("Help.", "ab", "Help.", True),
+        ("Help.", "a", "Help more.", True),
+        ("Help.", "ab", "Sell.", False),
+        ("Help.", "b", "Help.", False),
+        (None, "ab", None, False),
+    ],
 )
-async def test_an_unnamed_agent_outlasts_one_change(tmp_path, tools, instructions, is_the_same):
+@pytest.mark.parametrize("by_lambda", [False, True])
+async def test_an_unnamed_agent_outlasts_one_change(
+    tmp_path, by_lambda, before, tools, instructions, is_the_same
+):
     def agent(model, tools, instructions):
-        return Agent(model, tools=[Tool(lambda: "", name=name) for name in tools], instructions=instructions)
+        made = Agent(model, tools=[Tool(lambda: "", name=name) for name in tools], instructions=instructions)
+        return (lambda user: made) if by_lambda else made
 
-    async with served(agent(stalling := Script([STALL]), "a", "Help."), store=tmp_path / "s.db") as server:
+    async with served(agent(stalling := Script([STALL]), "a", before), store=tmp_path / "s.db") as server:
         path = await server.named("ann").start("Hi")
         await stalling.stalled.wait()
     async with served(agent(Script("Hello."), tools, instructions), store=tmp_path / "s.db") as server:

@@ -74,6 +74,9 @@ async def test_credentials_stay_out_of_the_environment(tmp_path, monkeypatch):
         "SETTINGS": '{"client_secret": "dummy-secret"}',
         "GIT_CONFIG_VALUE_0": "Authorization: Basic dummy-secret",
         "GIT_CONFIG_COUNT": "1",
+        "BILLING": "sk_test_" + "dummy" * 4,
+        "ALERTS": "https://hooks.slack.com/services/dummy",
+        "SESSION": "eyJdummy.eyJdummy.dummy",
     }
     stripped = {
         "DATABASE_URL": ("postgresql://app:p@/dummy-secret@db/app", "postgresql://db/app"),

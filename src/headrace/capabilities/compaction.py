@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import dropwhile
+from itertools import accumulate, dropwhile
 from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
@@ -61,6 +61,7 @@ TOKENS_PER_FILE = 1500
 # The table of models is slow to import. A window smaller than this is found by overflowing it.
 LOOK_UP_ABOVE = 25_000
 MAX_SUMMARY_TRIES = 8
+SHORTEST_ENTRY = 200
 
 SUMMARISE = """\
 Summarise this conversation for the assistant, who will carry on with your summary in place of it. Keep the \
@@ -343,7 +344,7 @@ def _read(part: ModelRequestPart | ModelResponsePart) -> tuple[str, str, int]:
 
 
 async def _summarise(context: _Context, old: Sequence[ModelMessage], window: int) -> str:
-    """The turns go as one text, which needs no tool definitions and can be cut to any size."""
+    """The turns go as text, which needs no tool definitions. Too many for one request go in stages."""
     parts = [_read(part) for message in old for part in message.parts]
     entries = [f"{label}: {text}{' [file]' * files}" for label, text, files in parts if label]
     settings = context.asked.model_settings.copy()
@@ -355,7 +356,7 @@ async def _summarise(context: _Context, old: Sequence[ModelMessage], window: int
     room, tries, run = int(size * TRANSCRIPT), 1, context.run
     send = _through(context.further_in, run.ctx, lambda request: ModelCall(run, hidden=True).request(request))
     while True:
-        transcript = _fitted(entries, room)
+        transcript, later = _fitted(entries, room)
         prompt = UserPromptPart(f"<conversation>\n{transcript}\n</conversation>\n\n{task}")
         request = ModelRequestContext(
             context.asked.model, [ModelRequest([prompt])], settings, ModelRequestParameters()
@@ -371,17 +372,25 @@ async def _summarise(context: _Context, old: Sequence[ModelMessage], window: int
             raise ModelError("The token limit cut the summary short.")
         if not (summary := response.text.strip()):
             raise ModelError("The model gave an empty summary.")
-        return _clipped(summary, int(size * SUMMARY))
+        if not later:
+            return _clipped(summary, int(size * SUMMARY))
+        entries = [PREFACE + summary, *later]
 
 
-def _fitted(entries: list[str], room: int) -> str:
-    """The longest entries give way first. The first, a prompt or the last summary, has its own share."""
+def _fitted(entries: list[str], room: int) -> tuple[str, list[str]]:
+    """The text, and the entries that it has no room for.
+
+    The longest entries give way first. The first, a prompt or the last summary, has its own share.
+    """
     if sum(map(len, entries)) + 2 * len(entries) <= room:
-        return "\n\n".join(entries)
-    opening, rest = _clipped(entries[0], room // 2), entries[1:]
+        return "\n\n".join(entries), []
+    opening = _clipped(entries[0], room // 2)
     room -= len(opening)
+    least = accumulate(min(len(entry), SHORTEST_ENTRY) + 2 for entry in entries[1:])
+    end = 1 + max(1, bisect_right([*least], room))
+    rest = entries[1:end]
     limit = bisect_right(range(room), room, key=lambda n: sum(min(len(entry), n) + 2 for entry in rest)) - 1
-    return opening + "\n\n" + _clipped("\n\n".join(_clipped(entry, max(limit, 200)) for entry in rest), room)
+    return "\n\n".join([opening, *(_clipped(entry, limit) for entry in rest)]), entries[end:]
 
 
 def _clipped(text: str, limit: int) -> str:

@@ -18,6 +18,7 @@ from ..stores.sqlite_file import remove_old_chat_history
 from .chat_commands import Chat
 from .common import agent_options, keywords, personal_options
 from .input_line import InputLine
+from .prompt import as_text
 from .run import answer
 from .safe_text import spelled_out
 from .screen import Screen
@@ -42,7 +43,7 @@ async def _answer_lines(options: AgentOptions, timeout: float | None) -> int:
     async with Client(**keywords(options)) as client:
         session = await client.create_session(streaming=True, wait_for_answers=False)
         while not transcript.exit_code and (line := await in_thread(sys.stdin.buffer.readline)):
-            if prompt := line.decode("utf-8-sig", "replace").strip():
+            if prompt := as_text(line).strip():
                 await answer(session, prompt, transcript, timeout)
     return transcript.exit_code
 

@@ -62,6 +62,10 @@ def _read_input() -> str:
     data = sys.stdin.buffer.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise click.UsageError(f"Standard input may be at most {MAX_BYTES >> 20} MiB.")
+    return as_text(data)
+
+
+def as_text(data: bytes) -> str:
     try:
         return data.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:

@@ -56,22 +56,22 @@ class Form:
         return {"type": "object"} | wrapper | shared
 
     async def read(self, ctx: RunContext[Any], text: str) -> Any:
-        text = with_exact_numbers(text, self.shape)
-        value = self.shape.validate(text if text.startswith("[") else self._fields_read(text))
+        text = text if text.startswith("[") else self._fields_read(text)
+        value = self.shape.validate(with_exact_numbers(text, self.shape.json_schema, self.shape))
         if not self.function:
             return value
         function = self.function.bound(ctx, value)
         # A durable workflow may not start threads.
         return await (resolved(function()) if ctx.in_durable_context else without_blocking(function))
 
-    def _fields_read(self, text: str) -> str | bytes:
+    def _fields_read(self, text: str) -> str:
         try:
             fields: dict[str, Any] = decode_fields(text)
             texts = {
                 key: msgspec.json.decode(raw) for key, raw in fields.items() if bytes(raw).startswith(b'"')
             }
-            fields |= with_json_read(texts, self.json_schema)
-            return to_json(fields[WRAPPER_KEY] if self.wrapped else fields)
+            fields |= with_json_read(texts, self.json_schema, self.shape)
+            return to_json(fields[WRAPPER_KEY] if self.wrapped else fields).decode()
         except (ValueError, KeyError, RecursionError):
             if not self.wrapped:
                 return text  # The shape says what is wrong with it.

@@ -23,8 +23,10 @@ MAX_ITEMS = 1_000_000
 """Of one iterable, which may be endless."""
 
 _ATTACHED = "See the attached file."
-# Nobody chose a record's columns, as they do those of a query.
-_PRIVATE = re.compile(r"^_|passw|secret|token$|(api|private)_?key", re.I)
+_PRIVATE = re.compile(
+    r"^_|passw|passphrase|credential|secret(?!ar)|token(_?hash)?$|(api|private|access|encryption|signing)_?key",
+    re.I,
+)
 
 
 def split_files(value: Any) -> tuple[Any, tuple[BinaryContent, ...]]:
@@ -117,7 +119,7 @@ class _Reading:
         if isinstance(value, Mapping) or (hasattr(kind, "keys") and hasattr(kind, "__getitem__")):
             return {key: value[key] for key in value.keys()}  # noqa: SIM118 - a row iterates over its values.
         if columns := _columns(kind):
-            return {name: "[hidden]" if _PRIVATE.search(name) else getattr(value, name) for name in columns}
+            return _attributes(value, columns)
         has_words = kind.__str__ is not object.__str__
         if isinstance(value, Iterator) or (
             isinstance(value, Iterable) and (not has_words or hasattr(kind, "all"))
@@ -131,7 +133,12 @@ class _Reading:
             return f"[The same {kind.__name__} as above.]"
         self._objects[id(value)] = value
         names = getattr(value, "__dict__", None) or getattr(kind, "__slots__", ())
-        return {name: getattr(value, name, None) for name in names if not name.startswith("_")} or value
+        return _attributes(value, [name for name in names if not name.startswith("_")]) or value
+
+
+def _attributes(value: object, names: list[str]) -> dict[str, Any]:
+    """Nobody chose these for the model, as they do a query's columns or a dict's keys."""
+    return {name: "[hidden]" if _PRIVATE.search(name) else getattr(value, name, None) for name in names}
 
 
 def _unreadable(value: object, error: Exception) -> str:

@@ -6,7 +6,9 @@ import re
 import sys
 import types
 import typing
+from collections.abc import Iterable
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -136,34 +138,57 @@ class SchemaShape:
         return value
 
 
-def with_exact_numbers(json: str, shape: Shape) -> str:
-    """Pydantic reads numbers through floats. Where a `Decimal` may be wanted, long ones become strings."""
+def with_exact_numbers(json: str, schema: Any, shape: Shape) -> str:
+    """Pydantic reads numbers through floats. Where a `Decimal` is wanted, long ones become strings.
+
+    `schema` is the part of the shape's schema that `json` must fit.
+    """
     if re.search(r"\d[\d.]{15}", json) and getattr(shape, "has_decimals", False):
         with suppress(ValueError, RecursionError):
-            read = msgspec.json.Decoder(float_hook=lambda it: it if len(it) > 15 else float(it)).decode
-            return to_json(read(json)).decode()
+            value, root = msgspec.json.Decoder(float_hook=Decimal).decode(json), shape.json_schema
+            return to_json(_exact(value, _choices(schema, root), root)).decode()
     return json
 
 
-def with_json_read(values: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+def _exact(value: Any, choices: list[dict[str, Any]], root: dict[str, Any]) -> Any:
+    def within(item: Any, schemas: Iterable[Any]) -> Any:
+        return _exact(item, _choices({"anyOf": [*schemas]}, root), root)
+
+    if isinstance(value, dict):
+        return {
+            key: within(
+                item, (c.get("properties", {}).get(key, c.get("additionalProperties")) for c in choices)
+            )
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        items = [each for c in choices for each in (c.get("items"), *c.get("prefixItems", ()))]
+        return [within(item, items) for item in value]
+    is_wanted = {"number", "string"} <= {str(each.get("type")) for each in choices}
+    return float(value) if isinstance(value, Decimal) and not is_wanted else value
+
+
+def with_json_read(values: dict[str, Any], schema: dict[str, Any], shape: Shape) -> dict[str, Any]:
     """Models often send a list or an object as a string of JSON. Where no string is wanted, read that."""
     for key, value in values.items():
         if type(value) is str and value.lstrip().startswith(("[", "{")):
             wanted = (schema.get("properties") or {}).get(key)
-            if not _takes_text(wanted, schema):
+            if not any("string" in each.get("type", "string") for each in _choices(wanted, schema)):
                 with suppress(ValueError, RecursionError):
-                    values = values if too_deep(read := msgspec.json.decode(value)) else values | {key: read}
+                    read = msgspec.json.decode(with_exact_numbers(value, wanted, shape))
+                    values = values if too_deep(read) else values | {key: read}
     return values
 
 
-def _takes_text(schema: Any, root: dict[str, Any], depth: int = 0) -> bool:
+def _choices(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
+    """The plain schemas of which a value must fit one. An empty one takes anything."""
     if not isinstance(schema, dict) or depth > 8:
-        return True
+        return [{}]
     if isinstance(reference := schema.get("$ref"), str):
-        return _takes_text(root.get("$defs", {}).get(reference.rpartition("/")[2]), root, depth + 1)
+        return _choices(root.get("$defs", {}).get(reference.rpartition("/")[2]), root, depth + 1)
     if choices := schema.get("anyOf") or schema.get("oneOf"):
-        return any(_takes_text(each, root, depth + 1) for each in choices)
-    return "string" in schema.get("type", "string")
+        return [plain for each in choices for plain in _choices(each, root, depth + 1)]
+    return [schema]
 
 
 def to_json(value: object) -> bytes:

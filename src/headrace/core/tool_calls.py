@@ -108,8 +108,9 @@ def _check(run: Run, open: OpenCall) -> CheckedCall:
     if not run.offers(tool):  # It is refused, and must not be told to try again.
         return CheckedCall(open, call=ToolCall(tool, part.tool_call_id, part.args_as_dict()))
     try:
-        part = replace(part, args=with_exact_numbers(part.args_as_json_str(), tool.shape))
-        args = with_json_read(part.args_as_dict(raise_if_invalid=True), tool.shape.json_schema)
+        schema = tool.shape.json_schema
+        part = replace(part, args=with_exact_numbers(part.args_as_json_str(), schema, tool.shape))
+        args = with_json_read(part.args_as_dict(raise_if_invalid=True), schema, tool.shape)
         (call := ToolCall(tool, part.tool_call_id, args)).validate()
     except (ValueError, ModelRetry) as error:
         return CheckedCall(open, problem=str(error))

@@ -35,8 +35,6 @@ async def open_session(
     **settings: Any,
 ) -> Driver:
     """`host` names a server's agent. `settings` are fields of `RunConfig` that no option gives."""
-    if not isinstance(options.user, str | None):
-        raise UserError(f"user must be a str, not {type(options.user).__name__}")
     if isinstance(options.output_format, Mapping):
         await warm_up(import_module, "jsonschema")
     async with AsyncExitStack() as exits:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NoReturn, Typ
 
 from typing_extensions import TypeVar
 
-from ..exceptions import suggestion
+from ..exceptions import UserError, suggestion
 
 if TYPE_CHECKING:
     from ..capabilities.mcp.settings import McpServerConfig
@@ -212,6 +212,8 @@ class AgentOptions:
                 name == "builtin_tools"
             )
             raise TypeError(f"{name} takes {_WANTED[name]}, not {type(value).__name__}.{advice}")
+        if name == "user" and value is not None and not (isinstance(value, str) and value):
+            raise UserError(f"user must be a str that is not empty, not {value!r}")
         vars(self)[name] = value
 
     if TYPE_CHECKING:

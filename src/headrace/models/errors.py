@@ -53,7 +53,7 @@ _TOO_LONG = (
     r"|prompt token count.{0,40}exceeds|too many images|too much media|number of images"
 )
 _BLOCKED = r"content_filter|content_policy|bio_policy|policy_violation"
-_UNPAID = r"insufficient_quota|billing_error"
+_UNPAID = r"insufficient_quota|billing_error|credit balance is too low"
 _FAILED_GENERATION = "failed_generation"
 
 
@@ -133,7 +133,7 @@ def _implied_status(codes: list[Any], names: list[str]) -> int | None:
 
 
 def _classify(status: int | None, names: str, said: str) -> tuple[type[ModelError], str, bool]:
-    if status == 402 or re.search(_UNPAID, names):
+    if status == 402 or re.search(_UNPAID, f"{names} {said}"):
         return ModelError, "Waiting will not help: check the account's credit.", False
     if status == 429:
         return RateLimitError, "", True

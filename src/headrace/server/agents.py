@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -43,7 +44,7 @@ class ServedAgent(msgspec.Struct):
         (_, told, *tools), (_, told_now, *tools_now) = info.host.split(), self.identity.split()
         if told != told_now:
             return bool(tools) and tools == tools_now
-        return tools == tools_now or ({*tools} < {*tools_now} and (bool(tools) or told != _digest([])))
+        return tools == tools_now or ({*tools} < {*tools_now} and told != _digest([]))
 
     async def open(
         self,
@@ -113,8 +114,10 @@ class Agents:
         """Its name. Without one, whatever is likeliest to tell it from others and to outlast a deploy."""
         if config.name != DEFAULTS["name"]:
             return config.name
-        if self._factory:
-            return f"{self._factory.__module__}.{getattr(self._factory, '__qualname__', '')}"
+        if inspect.isfunction(factory := self._factory) and factory.__name__ != "<lambda>":
+            # Every script is `__main__`, so its file tells it from another.
+            file = inspect.getmodulename(factory.__code__.co_filename)
+            return f"{factory.__module__.replace('__main__', file or '')}.{factory.__qualname__}"
         own = [
             tool.name for tool in config.tools if not tool.function.__module__.startswith("headrace.tools")
         ]

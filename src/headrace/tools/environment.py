@@ -11,7 +11,7 @@ _PROVIDER_KEYS = {name for provider in PROVIDERS.values() for name in provider.k
 
 _SECRET_NAME = r"""(?ix)
       (token|secret|password|passwd|passphrase|credentials?|(api|access|secret|private)key|sshpass) (\d*$|_)
-    | (^|_) (keys?|secrets|pass|pw|pat|auth|jwt|cookie|creds|webhook) (\d*$|_)
+    | (^|_) (keys?|sk|secrets|pass|pw|pat|auth|jwt|cookie|creds|webhook) (\d*$|_)
     | _pwd$
 """
 # These say where a credential is, or only sound like one.
@@ -19,6 +19,8 @@ _HARMLESS_NAME = r"(?i)_(file|path|dir|sock)$|^GIT_CONFIG_KEY_\d+$"
 _SECRET_VALUE = r"""(?ix)
       (password|passwd|pwd|secret|token|(api|account|access)[_-]?key|\bsig) "? \s* (=|(?<="):)
     | authorization \s* [:=] | PRIVATE\ KEY | ^[\w.-]+:\S+@tcp\(
+    | ^(sk-|[sr]k_(live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|pypi-|AIza) [\w-]{16,}$
+    | ^eyJ[\w-]+\.eyJ | //hooks\.slack\.com/ | /api/webhooks/\d+/
 """
 # In an HTTP URL, a user without a password is a token.
 _URL_CREDENTIALS = r"(?i)(?<=://)[^\s/:@]*:(?!\d+/)(?:(?!://)\S)*@|(?:(?<=http://)|(?<=https://))[^\s/@]+@"

@@ -102,6 +102,7 @@ class Client:
         if (streaming := options.pop("streaming", None)) is not None:
             options["include_partial_messages"] = streaming
         chosen = overlay(agent.options if agent else AgentOptions(), {**self._defaults, **options})
+        chosen.user = chosen.user or self._options.user
         store = self._host_of(chosen.resume or "").store if chosen.store is None else open_store(chosen.store)
         # A tool without a function is there for the program to answer.
         waits: dict[str, Any] = (
