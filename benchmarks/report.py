@@ -49,16 +49,19 @@ def cells(row: Row, entry: Entry, results: Results) -> list[str]:
 
 
 def table(row: Row, results: Results) -> str:
-    """Markdown that also reads well in a terminal."""
     lines = [
         ["contender", "cost", "cheapest peer / this", "goal", "note"],
         *(cells(row, entry, results) for entry in row.entries if entry.name in results[row.name]),
     ]
+    return f"### {row.title} (`{row.name}`)\n\n{markdown(lines)}\n"
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A table that also reads well in a terminal. The first line has the headings."""
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
     padded = [
         [cell.ljust(width) for cell in (head, "-" * width, *rest)]
         for head, *rest in columns
         for width in [max(map(len, [head, *rest]))]
     ]
-    body = "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
-    return f"### {row.title} (`{row.name}`)\n\n{body}\n"
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
