@@ -1,13 +1,15 @@
 """The benchmarks at a tiny size, with our own contenders only."""
 
+import asyncio
 import json
+import re
 import sys
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import measures
+from benchmarks import measures, stores
 from benchmarks.__main__ import main
 from benchmarks.report import table
 from benchmarks.rows import all_rows
@@ -64,3 +66,34 @@ async def test_a_contender_that_skips_work_fails(kind, streams, fault):
 
     with pytest.raises(AssertionError, match=f"Wrong {fault}"):
         await measures.stream(lambda dialect, tools: run, nullcontext(), kind=kind, size=3, repeats=1)
+
+
+@pytest.mark.parametrize(
+    "name", ["sqlite", *(pytest.param(name, marks=pytest.mark.external) for name in ("postgres", "redis"))]
+)
+def test_each_store_gives_the_right_output(name, monkeypatch, capsys):
+    monkeypatch.setattr(stores, "SIZES", [(2, 3)])
+    monkeypatch.setattr(stores, "SAMPLES", 2)
+    stores.main([name])
+    rows = re.findall(r"^\| ([a-z ]+?) +\| [\d.,]+ / [\d.,]+ / [\d.,]+ +\|$", capsys.readouterr().out, re.M)
+    assert len(rows) == 8 and {"fork", "resume", "rewind", "replay", "delete"} <= set(rows)
+
+
+def test_the_stopwatch_tells_one_long_turn_from_many_short_ones(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(stores.time, "thread_time", lambda: clock[0])
+
+    async def work():
+        for cost in 2, 5, 3:
+            await asyncio.sleep(0)
+            clock[0] += cost
+
+    async def run():
+        clock[0] += 100
+        await watch.time("work", work())
+
+    watch = stores.Stopwatch()
+    with closing(asyncio.SelectorEventLoop(watch)) as loop:
+        loop.run_until_complete(run())
+    [(_, _, longest_turn)] = watch.samples["work"]
+    assert longest_turn == 5
