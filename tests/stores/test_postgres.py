@@ -11,7 +11,8 @@ from headrace import Client
 from headrace.core.tasks import stop
 from headrace.exceptions import HeadraceError, StoreError
 from headrace.stores import Entry, SessionInfo, open_store
-from headrace.stores.postgres import PostgresStore
+from headrace.stores.postgres import LARGE_BYTES, PostgresStore
+from headrace.stores.postgres_connections import POOL_SIZE
 from tests.postgres_server import PASSWORD, PostgresServer
 from tests.stores.suites import RemoteStore, SharedStore
 from tests.stores.support import INFO, Holder, until_unclaimed
@@ -52,6 +53,12 @@ async def db(server, schema):
         yield db
 
 
+async def until_blocked_by(db):
+    async with asyncio.timeout(8):
+        while not await db.fetch("SELECT FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"):
+            await asyncio.sleep(0.01)
+
+
 class TestPostgres(RemoteStore):
     @pytest.fixture
     def open_at(self, server, url):
@@ -90,6 +97,35 @@ class TestPostgres(RemoteStore):
         refused, written = await asyncio.gather(*appends, return_exceptions=True)
         assert (type(refused), written) == (StoreError, None)
         assert (await store.history("a"), await store.history("b")) == ([], [b"y"])
+
+    async def test_large_appends_hold_up_no_small_one(self, store, db):
+        large = [SessionInfo(f"large{number}", "/", 1, 1) for number in range(POOL_SIZE)]
+        for info in INFO, *large:
+            await store.create(info)
+        record = b"x" * (LARGE_BYTES + 1)
+        async with db.transaction():  # The large ones last as long as this does.
+            await db.execute("SELECT FROM sessions WHERE id != 'a' FOR UPDATE")
+            slow = asyncio.gather(*(store.append(info, [], [record]) for info in large))
+            await until_blocked_by(db)
+            await store.append(INFO, [], [b"small"])
+            assert not slow.done()
+        await slow
+        assert [await store.history(info.session_id) for info in large] == [[record]] * POOL_SIZE
+
+    async def test_deleting_takes_the_rows_of_an_append_that_it_waited_for(self, store, db):
+        for info in INFO, SessionInfo("b", "/", 1, 1):
+            await store.create(info)
+            await store.append(info, [Entry(1, info.session_id.encode())], [info.session_id.encode()])
+        await store.release("a")
+        async with db.transaction():  # The last append of a holder that has died.
+            number = await db.fetchval("UPDATE sessions SET serial = 9 WHERE id = 'a' RETURNING number")
+            await db.execute("INSERT INTO events VALUES ($1, 2, 'late')", number)
+            await db.execute("INSERT INTO history (session, data) VALUES ($1, 'late')", number)
+            deleting = asyncio.create_task(store.delete("a"))
+            await until_blocked_by(db)
+        await deleting
+        left = await db.fetch("SELECT data FROM events UNION ALL SELECT data FROM history")
+        assert [data for (data,) in left] == [b"b", b"b"]
 
     async def test_a_claim_that_arrives_after_it_was_given_up_is_given_back(self, server, open_at, other, db):
         async with open_at(server.port, lease=1) as store:

@@ -24,6 +24,9 @@ from .sql import Conditions
 
 WAIT_SECONDS = 10
 GROUP_BYTES = 8 * 2**20
+# The name of a lock. No session has this id, as PostgreSQL's text cannot hold it.
+LARGE_APPEND = "\0"
+LARGE_BYTES = 2**20
 
 
 class PostgresStore(RemoteStore):
@@ -97,9 +100,15 @@ class PostgresStore(RemoteStore):
     # Contents.
 
     async def _write(self, append: Append) -> bool:
-        self._appends.append((append, written := asyncio.get_running_loop().create_future()))
-        if not self._writer or self._writer.done():
-            self._writer = asyncio.create_task(self._write_groups())
+        written: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        if _size(append) > LARGE_BYTES:
+            # In the queue it would hold up every run. One at a time leaves connections free for the rest.
+            async with self._lock(LARGE_APPEND):
+                await self._write_group([(append, written)])
+        else:
+            self._appends.append((append, written))
+            if not self._writer or self._writer.done():
+                self._writer = asyncio.create_task(self._write_groups())
         id, serial = append.info.session_id, append.serial
         return await written or bool(await self._db.fetch(sql.WAS_WRITTEN, id, self._name, serial))
 
@@ -111,7 +120,7 @@ class PostgresStore(RemoteStore):
                 append, written = self._appends.popleft()
                 if not written.cancelled():
                     group.append((append, written))
-                    size += sum(len(entry.data) for entry in append.events) + sum(map(len, append.history))
+                    size += _size(append)
             if group:
                 await self._write_group(group)
 
@@ -210,6 +219,10 @@ def _folded(text: str) -> bytes:
 def _columns(info: SessionInfo) -> tuple[object, ...]:
     summary = _folded(info.summary or "")
     return info.cwd, info.modified, info.status, bool(info.questions), summary, msgspec.json.encode(info)
+
+
+def _size(append: Append) -> int:
+    return sum(len(entry.data) for entry in append.events) + sum(map(len, append.history))
 
 
 def _arrays(appends: list[Append]) -> list[list[Any]]:

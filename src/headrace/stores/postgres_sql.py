@@ -7,6 +7,8 @@ from ..core.store import PAGE_BYTES
 
 VERSION = 2
 
+# There are no foreign keys: checking each new row is over half the cost of a large append, which has locked
+# its session's row anyway. A trigger deletes the contents, as it also sees an append that it had to wait for.
 TABLES = f"""
 CREATE TABLE sessions (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text COLLATE "C" NOT NULL UNIQUE,
@@ -19,12 +21,16 @@ CREATE INDEX by_user ON sessions ("user", modified, id) WHERE "user" IS NOT NULL
 CREATE INDEX ownerless ON sessions (modified, id) WHERE "user" IS NULL;
 CREATE INDEX by_status ON sessions (status, modified, id) WHERE status != 'idle';
 CREATE INDEX asking ON sessions (modified, id) WHERE asking;
-CREATE TABLE events (
-    session bigint REFERENCES sessions ON DELETE CASCADE, cursor bigint, data bytea NOT NULL,
-    PRIMARY KEY (session, cursor));
+CREATE TABLE events (session bigint, cursor bigint, data bytea NOT NULL, PRIMARY KEY (session, cursor));
 CREATE TABLE history (
-    session bigint REFERENCES sessions ON DELETE CASCADE, position bigint GENERATED ALWAYS AS IDENTITY,
-    data bytea NOT NULL, PRIMARY KEY (session, position));
+    session bigint, position bigint GENERATED ALWAYS AS IDENTITY, data bytea NOT NULL,
+    PRIMARY KEY (session, position));
+CREATE FUNCTION delete_contents() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    EXECUTE format('DELETE FROM %I.events WHERE session = $1', TG_TABLE_SCHEMA) USING OLD.number;
+    EXECUTE format('DELETE FROM %I.history WHERE session = $1', TG_TABLE_SCHEMA) USING OLD.number;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER delete_contents AFTER DELETE ON sessions FOR EACH ROW EXECUTE FUNCTION delete_contents();
 CREATE TABLE commands (
     id text PRIMARY KEY, listener bigint NOT NULL, session text, expires timestamptz NOT NULL,
     command bytea, reply bytea);
