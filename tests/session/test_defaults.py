@@ -95,6 +95,8 @@ async def test_a_client_with_a_user_reaches_no_other_users_session():
             await client.delete_user("bob")
         with pytest.raises(SessionNotFound):
             await client.resume_session("bob", user=None)
+        with pytest.raises(UserError, match="alice"):
+            await client.resume_session("bob", user="bob")
     assert await Client(store=store).list_sessions(user="") == []
     for nobody in "", 0:
         with pytest.raises(UserError, match="not empty"):

@@ -91,10 +91,13 @@ class Client:
             async with self._reaching(session_id) as (host, info):
                 yield host.store, [info]
             return
-        if (own := self._options.user) and query.user not in (None, own):
-            raise UserError(f"This client is for the user {own!r}, and cannot reach another's sessions.")
         async with self.store:
-            yield self.store, await self.store.find(replace(query, user=own or query.user))
+            yield self.store, await self.store.find(replace(query, user=self._user_for(query.user)))
+
+    def _user_for(self, asked: str | None) -> str | None:
+        if (own := self._options.user) and asked not in (None, own):
+            raise UserError(f"This client is for the user {own!r}, and cannot reach another's sessions.")
+        return own or asked
 
     async def create_session(self, **options: Unpack[SessionOptions[DepsT]]) -> Session:
         """The options override those of the client, and then the agent's."""
@@ -102,7 +105,7 @@ class Client:
         if (streaming := options.pop("streaming", None)) is not None:
             options["include_partial_messages"] = streaming
         chosen = overlay(agent.options if agent else AgentOptions(), {**self._defaults, **options})
-        chosen.user = chosen.user or self._options.user
+        chosen.user = self._user_for(chosen.user)
         store = self._host_of(chosen.resume or "").store if chosen.store is None else open_store(chosen.store)
         # A tool without a function is there for the program to answer.
         waits: dict[str, Any] = (
@@ -178,7 +181,7 @@ class Client:
 
     async def get_last_session_id(self, *, user: str | None = None) -> str | None:
         """Of this user's sessions, or of those without a user."""
-        user = user or self._options.user
+        user = self._user_for(user)
         found = await self._find(SessionQuery(user=user, ownerless=user is None, limit=1))
         return found[0].session_id if found else None
 
