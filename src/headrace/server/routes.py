@@ -22,7 +22,7 @@ from ..sessions.ledger import Queued
 from ..sessions.questions import open_questions
 from ..sessions.recorder import CRASH_GAP
 from ..sessions.spending import spending_of
-from ..sessions.stored import decode_records
+from ..sessions.stored import read_records
 from . import bodies
 from .access import batches, find, visible
 from .auth import Caller
@@ -213,7 +213,7 @@ async def resend(hub: Hub, request: Request, caller: Caller) -> Response:
     """Viewers have neither a prompt's files nor what redaction hid, so those come from the store."""
     info, id = await find(hub, caller, request.path_params["id"]), request.path_params["message_id"]
     body = await read_body(request, bodies.Resend, hub.limits.max_body_bytes)
-    for record in decode_records(info.session_id, await hub.store.history(info.session_id)):
+    for record in await read_records(hub.store, info.session_id):
         for part in [record.prompt] if isinstance(record, Queued) else getattr(record, "parts", ()):
             if isinstance(part, UserPromptPart) and part.id == id:
                 compacts = isinstance(record, Queued) and record.compacts

@@ -8,6 +8,7 @@ shown.py        what viewers have been shown, and what is still open in it
 recorder.py     cursors, and storing before showing; stored.py has the stored form
 commands.py     what can be asked of a session; live.py obeys, and host.py finds whoever holds it
 unattended.py   what can be done to a session without its agent; rewinding.py finds where to cut
+undoing.py      puts files back; questions.py and spending.py read what waits and what it cost
 engines.py      the way to a session that a durable workflow drives
 feed.py         viewers
 """

@@ -5,7 +5,6 @@ Like the journal, it is a fold of records, and does no I/O.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -81,7 +80,7 @@ SessionRecord: TypeAlias = (
 
 
 class Ledger:
-    def __init__(self, records: Iterable[SessionRecord] = ()) -> None:
+    def __init__(self) -> None:
         self.journal = Journal()
         self.waiting: dict[str, Queued] = {}
         self.active: dict[str, Queued] = {}
@@ -93,8 +92,6 @@ class Ledger:
         """What has been applied since the active prompt began, for a process that takes it over."""
         self._restorations: list[tuple[int, FilesRestored]] = []
         self.id_by_key: dict[str, str] = {}
-        for record in records:
-            self.apply(record)
 
     @property
     def pending(self) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from bisect import bisect_right
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -122,12 +123,24 @@ async def read_events(
             yield event
 
 
-def decode_records(session_id: str, records: list[bytes]) -> list[SessionRecord]:
+async def _take_each(take: Callable[[SessionRecord], None], session_id: str, records: list[bytes]) -> None:
     with _reading(session_id):
-        return [_decode_record(record) for record in records]
+        for count, record in enumerate(records, 1):
+            take(_decode_record(record))
+            if not count % PAGE:
+                await asyncio.sleep(0)  # A long session must not stall the streams of others.
+
+
+async def read_records(store: Store, session_id: str) -> list[SessionRecord]:
+    records: list[SessionRecord] = []
+    await _take_each(records.append, session_id, await store.history(session_id))
+    return records
+
+
+async def ledger_of(session_id: str, records: list[bytes]) -> Ledger:
+    await _take_each((ledger := Ledger()).apply, session_id, records)
+    return ledger
 
 
 async def read_ledger(store: Store, session_id: str) -> Ledger:
-    records = await store.history(session_id)
-    with _reading(session_id):
-        return Ledger(map(_decode_record, records))
+    return await ledger_of(session_id, await store.history(session_id))

@@ -24,7 +24,7 @@ from .ledger import Ledger
 from .recorder import Recorder
 from .rewinding import locate_cut
 from .shown import Shown
-from .stored import PAGE, decode_records, read_events, read_ledger
+from .stored import PAGE, ledger_of, read_events, read_ledger
 from .takeover import DIED
 from .writer import SessionWriter
 
@@ -123,7 +123,7 @@ async def fork(store: Store, session_id: str, new_id: str | None, up_to: str | N
         questions={},
     )
     if up_to:
-        ledger = Ledger(decode_records(session_id, records))
+        ledger = await ledger_of(session_id, records)
         cut = await locate_cut(store, source, ledger, up_to, keep=True)
         ledger.apply(cut.record)
         kept = {event.cursor for event in cut.kept if not isinstance(event.data, p.UserMessageQueuedData)}

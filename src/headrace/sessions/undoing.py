@@ -12,7 +12,7 @@ from ..messages.payloads import SessionFilesRestoredData
 from ..messages.record import well_formed
 from ..tools.undo import undo
 from .ledger import Began, FilesRestored, OfChild, SessionRecord
-from .stored import decode_records
+from .stored import read_records
 from .writer import SessionWriter
 
 
@@ -40,7 +40,7 @@ def changes_since(records: Iterable[SessionRecord], prompt_id: str) -> list[File
 async def rewind_files(writer: SessionWriter, prompt_id: str, *, dry_run: bool = False) -> list[str]:
     """The session must have stored all that it has, and no run may be under way."""
     store, session_id = writer.recorder.store, writer.recorder.info.session_id
-    changes = changes_since(decode_records(session_id, await store.history(session_id)), prompt_id)
+    changes = changes_since(await read_records(store, session_id), prompt_id)
 
     async def restore() -> list[str]:
         paths = [well_formed(path) for path in await in_thread(lambda: undo(changes, dry_run=dry_run))]
