@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from ..core.store import SessionInfo, not_found
 from ..exceptions import SessionNotFound, StoreError
-from ..sessions.events import SessionEvent
 from ..sessions.feed import Batch
 from ..sessions.unattended import checked_id
 from .auth import Caller
 from .hub import Hub
 from .privacy import for_users
 from .refusals import logger
+
+T = TypeVar("T")
 
 
 def _own_id(caller: Caller, chat_id: str) -> str:
@@ -52,21 +54,28 @@ async def find_or_create(hub: Hub, caller: Caller, chat_id: str) -> SessionInfo:
     return await find(hub, caller, chat_id)
 
 
-async def batches(hub: Hub, info: SessionInfo, after: int) -> AsyncGenerator[Batch]:
-    """Until the session is deleted or the server stops. It waits for a store that is down."""
+async def batches(
+    hub: Hub, caller: Caller, info: SessionInfo, after: int, encode: Callable[[Batch], T]
+) -> AsyncGenerator[T]:
+    """What the caller may see, until the session is deleted or the server stops. It outwaits an outage.
+
+    Each batch is encoded once, however many viewers take it.
+    """
+    form = encode, caller.owner
     async with hub.host.viewing(info) as feed:
         while not hub.closed:
             try:
                 while batch := await feed.read(after):
                     after = batch.cursor
-                    yield batch
+                    if form not in batch.forms:
+                        events = batch.events if caller.owner else for_users(batch.events)
+                        batch.forms[form] = encode(Batch(events, after))
+                    if batch.forms[form]:
+                        yield batch.forms[form]
+                    del batch  # A viewer that waits must not keep a page of the past in memory.
                 return
             except SessionNotFound:
                 return
             except StoreError as error:
                 logger.warning("%s", error)
                 await asyncio.sleep(0.5)
-
-
-def visible(caller: Caller, batch: Batch) -> list[SessionEvent]:
-    return batch.events if caller.owner else for_users(batch.events)

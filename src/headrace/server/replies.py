@@ -21,10 +21,11 @@ from ..messages import Outcome
 from ..messages import payloads as p
 from ..sessions.commands import Abort
 from ..sessions.events import SessionEvent, SessionEventType
+from ..sessions.feed import Batch
 from ..sessions.rewinding import standing
 from ..sessions.shown import Shown
 from ..sessions.stored import read_events
-from .access import batches, find_or_create, visible
+from .access import batches, find_or_create
 from .auth import Caller
 from .bodies import Attachment, Message, Permission, Result
 from .hub import Hub
@@ -162,14 +163,18 @@ def _frames(chunks: list[Chunk]) -> bytes:
     return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
 
 
+def _as_it_is(batch: Batch) -> Batch:
+    return batch
+
+
 async def _stream(
     hub: Hub, caller: Caller, info: SessionInfo, reply: Reply, after: int
 ) -> AsyncGenerator[bytes]:
     dialect = reply.dialect
     yield _frames(dialect.opening(reply.prompt_id, continued=reply.answered is not None))
-    async with aclosing(batches(hub, info, after)) as stream:
+    async with aclosing(batches(hub, caller, info, after, _as_it_is)) as stream:
         async for batch in stream:
-            for event in visible(caller, batch):
+            for event in batch.events:
                 reply.read(event)
             # Before `info.cursor`, the question's answer may be on the next page.
             question = None if reply.answered or batch.cursor < info.cursor else reply.question

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,13 +16,14 @@ from ..faces.options import listed
 from ..messages import UserPromptPart
 from ..sessions import commands, unattended
 from ..sessions.engines import DurableEngine
+from ..sessions.feed import Batch
 from ..sessions.ledger import Queued
 from ..sessions.questions import open_questions
 from ..sessions.recorder import CRASH_GAP
 from ..sessions.spending import spending_of
 from ..sessions.stored import read_records
 from . import bodies
-from .access import batches, find, visible
+from .access import batches, find
 from .auth import Caller
 from .hub import Hub
 from .refusals import Refusal
@@ -178,20 +177,12 @@ async def who(hub: Hub, request: Request, caller: Caller) -> Response:
 
 async def events(hub: Hub, request: Request, caller: Caller) -> Response:
     info = await find(hub, caller, request.path_params["id"], staff_too=True)
-    form = "frames", caller.owner
+    chunks = batches(hub, caller, info, cursor_of(request, info), _frames)
+    return EventStream(chunks, hub.limits.heartbeat)
 
-    async def chunks(after: int) -> AsyncGenerator[bytes]:
-        async with aclosing(batches(hub, info, after)) as stream:
-            async for batch in stream:
-                if (frames := batch.forms.get(form)) is None:
-                    lines = [
-                        b"id: %d\ndata: %b\n\n" % (e.cursor, e.to_json()) for e in visible(caller, batch)
-                    ]
-                    frames = batch.forms[form] = b"".join(lines)
-                if frames:
-                    yield frames
 
-    return EventStream(chunks(cursor_of(request, info)), hub.limits.heartbeat)
+def _frames(batch: Batch) -> bytes:
+    return b"".join([b"id: %d\ndata: %b\n\n" % (event.cursor, event.to_json()) for event in batch.events])
 
 
 # Changing.

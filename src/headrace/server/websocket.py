@@ -12,8 +12,9 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ..core.store import SessionInfo
 from ..core.tasks import stop
+from ..sessions.feed import Batch
 from . import bodies
-from .access import batches, find, visible
+from .access import batches, find
 from .auth import Caller
 from .hub import Hub
 from .refusals import Refusal
@@ -55,13 +56,14 @@ async def converse(
 
 
 async def _show(socket: WebSocket, hub: Hub, caller: Caller, info: SessionInfo, after: int) -> None:
-    form = "message", caller.owner
-    async with aclosing(batches(hub, info, after)) as stream:
-        async for batch in stream:
-            if not (message := batch.forms.get(form)):
-                events = b",".join([event.to_json() for event in visible(caller, batch)])
-                message = batch.forms[form] = (b'{"type":"events","events":[%b]}' % events).decode()
+    async with aclosing(batches(hub, caller, info, after, _message)) as stream:
+        async for message in stream:
             await socket.send_text(message)
+
+
+def _message(batch: Batch) -> str:
+    events = b",".join([event.to_json() for event in batch.events])
+    return (b'{"type":"events","events":[%b]}' % events).decode()
 
 
 async def _obey(

@@ -89,6 +89,7 @@ class EventStream(Response):
             async with aclosing(self.chunks):
                 async for chunk in self.chunks:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    del chunk  # The next one may be long in coming.
 
         async def until_left() -> None:
             while (await receive())["type"] != "http.disconnect":

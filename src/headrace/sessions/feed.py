@@ -30,9 +30,9 @@ class Batch:
 
     __slots__ = ("cursor", "events", "forms")
 
-    def __init__(self, events: list[SessionEvent]) -> None:
+    def __init__(self, events: list[SessionEvent], cursor: int | None = None) -> None:
         self.events = events
-        self.cursor = events[-1].cursor
+        self.cursor = cursor or events[-1].cursor
         self.forms: dict[object, Any] = {}
         """Each encoding of them is made once, however many viewers take it."""
 
