@@ -16,6 +16,7 @@ import pytest
 from benchmarks.durable import ENGINES, engine_server, main
 from benchmarks.harness import ROOT
 from headrace import Client, Redact, UserError
+from headrace.capabilities import AuditLog
 from headrace.durable import session_id_of
 from headrace.exceptions import SessionNotFound
 from tests.durable import released
@@ -315,7 +316,7 @@ async def test_an_approval_times_out(run):
     assert "Nobody answered" in run.requests[1].json["messages"][-1]["content"]
 
 
-async def test_the_session_is_redacted_and_can_be_resumed(run, engine):
+async def test_the_session_is_redacted_and_can_be_resumed(run, engine, tmp_path):
     await run.start(LOOK, text("It is hun", "ter2, ", "they say."))
     assert (await run.outcome())["output"] == "It is hunter2, they say."
     assert shown(run.events) == ["Let me look.", "It is [REDACTED], they say."]
@@ -333,7 +334,8 @@ async def test_the_session_is_redacted_and_can_be_resumed(run, engine):
     async with Client(store=store, model=engine.model.model(), tools=[]) as client:
         with pytest.raises(UserError, match="had redaction"):
             await client.resume_session(run.id)
-        session = await client.resume_session(run.id, capabilities=[Redact(secrets=["hunter2"])])
+        safeguards = [Redact(secrets=["hunter2"]), AuditLog(tmp_path / "audit.jsonl")]
+        session = await client.resume_session(run.id, capabilities=safeguards)
         await session.send_and_wait("And?")
     contents = [message["content"] for message in run.requests[-1].json["messages"]]
     assert contents == ["Go.", "Let me look.", "about bees", "It is hunter2, they say.", "And?"]

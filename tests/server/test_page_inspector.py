@@ -243,6 +243,7 @@ async def test_the_filter_takes_what_is_copied_from_the_json(page):
     )
     async with replaying(page, [*exchange(1), failed]):
         await page.get_by_role("listbox").press("End")
+        await expect(page.locator("#detail pre")).to_contain_text("tool.execution_complete")
         lines = (await page.locator("#detail pre").inner_text()).splitlines()
         copied = [line for line in lines if re.search('"(success|message|cursor|error)"', line)]
         assert len(copied) == 4

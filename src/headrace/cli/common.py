@@ -13,6 +13,7 @@ from typing import Any, get_args
 import click
 
 from ..capabilities.permissions import PermissionMode, Sandbox
+from ..core.signals import handling
 from ..exceptions import UserError
 from ..faces.options import NAMES, AgentOptions, listed, overlay
 from ..faces.session import Client
@@ -158,15 +159,8 @@ def on_interrupt(stop: Callable[[], object]) -> Iterator[None]:
         signal.signal(number, signal.SIG_DFL)
         loop.call_soon_threadsafe(stop)
 
-    earlier = {number: signal.getsignal(number) for number in numbers}
-    for number, handler in earlier.items():
-        if handler is not signal.SIG_IGN:
-            signal.signal(number, handle)
-    try:
+    with handling([each for each in numbers if signal.getsignal(each) is not signal.SIG_IGN], handle):
         yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
 
 
 class TimeLimit:

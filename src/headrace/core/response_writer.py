@@ -128,24 +128,26 @@ class ResponseWriter:
         """Some models number their calls afresh in each turn, but viewers tell calls apart by id."""
 
     def text(self, chunk: str, key: Hashable = "text") -> None:
-        draft = self._by_key.get(key)
-        if draft is None or not draft.open:
-            if chunk:
-                self.start(TextPart(chunk), key)
-        elif chunk:
-            self._size += draft.buffer.write(chunk)
-            if self.send:
-                self.events.append(PartDeltaEvent(draft.index, TextPartDelta(chunk), self.origin))
+        self._write(chunk, key, TextPart, TextPartDelta)
 
     def thinking(self, chunk: str, key: Hashable = "thinking") -> None:
+        self._write(chunk, key, ThinkingPart, ThinkingPartDelta)
+
+    def _write(
+        self,
+        chunk: str,
+        key: Hashable,
+        part: type[TextPart | ThinkingPart],
+        delta: type[TextPartDelta | ThinkingPartDelta],
+    ) -> None:
         draft = self._by_key.get(key)
         if draft is None or not draft.open:
             if chunk:
-                self.start(ThinkingPart(chunk), key)
+                self.start(part(chunk), key)
         elif chunk:
             self._size += draft.buffer.write(chunk)
             if self.send:
-                self.events.append(PartDeltaEvent(draft.index, ThinkingPartDelta(chunk), self.origin))
+                self.events.append(PartDeltaEvent(draft.index, delta(chunk), self.origin))
 
     def arguments(self, chunk: str, key: Hashable) -> None:
         """More JSON for the call that was started under `key`."""

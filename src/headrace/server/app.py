@@ -20,6 +20,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
+from ..core.signals import handling
 from ..core.store import SessionQuery
 from ..core.tasks import stop
 from ..faces.agent import Agent
@@ -234,10 +235,5 @@ def _also_on_exit_signals(callback: Callable[[], object]) -> Iterator[None]:
         loop.call_soon_threadsafe(callback)
         earlier[number](number, frame)
 
-    for number in earlier:
-        signal.signal(number, handle)
-    try:
+    with handling(earlier, handle):
         yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
