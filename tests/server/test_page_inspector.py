@@ -242,6 +242,7 @@ async def test_the_filter_takes_what_is_copied_from_the_json(page):
         "c", "Bash", False, error=p.ErrorDetail('No "a b" in C:\\tmp', "failed")
     )
     async with replaying(page, [*exchange(1), failed]):
+        await expect(page.locator("#count")).to_have_text("11 events")
         await page.get_by_role("listbox").press("End")
         await expect(page.locator("#detail pre")).to_contain_text("tool.execution_complete")
         lines = (await page.locator("#detail pre").inner_text()).splitlines()

@@ -38,6 +38,19 @@ async def hold(page, pattern, *, after_arrival=False):
     return released
 
 
+async def files_are_kept(page, count):
+    """The browser takes a moment to read and store them."""
+    await page.evaluate(
+        """async (count) => {
+          const result = (request) => new Promise((done) => (request.onsuccess = () => done(request.result)));
+          const database = await result(indexedDB.open("headrace.unsent /"));
+          while ((await result(database.transaction("files").objectStore("files").count())) < count);
+          database.close();
+        }""",
+        count,
+    )
+
+
 async def test_on_a_slow_link_prompts_and_drafts_stay_with_their_session(page):
     async with chatting(page, text("Other."), text("A."), text("B.")) as caller:
         await caller.until(await caller.start("Elsewhere"))
@@ -67,6 +80,7 @@ async def test_a_reload_while_a_prompt_hangs_loses_nothing_and_repeats_nothing(p
         await say(page, "One")
         await say(page, "Two")
         await page.keyboard.type("Three")
+        await files_are_kept(page, 1)
         await expect(page.locator("#waiting small").first).to_have_text("Sending…")
         await expect(page.locator("#connection")).to_have_text("Live")
         await page.reload()
@@ -139,6 +153,7 @@ async def test_files_come_by_picker_paste_and_drop_and_a_refused_prompt_comes_ba
         await give("drop", "program.exe", "", b"\xff\xfe\x00")
         await give("drop", "large.txt", "text/plain", b"x" * 4000)
         await expect(page.locator("#problem")).to_contain_text("large.txt is too large")
+        await files_are_kept(page, 3)
         await page.reload()
         await expect(page.locator("#files bdi")).to_have_text(["notes.csv", "shot.png", "program.exe"])
 
