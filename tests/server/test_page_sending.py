@@ -163,6 +163,7 @@ async def test_files_come_by_picker_paste_and_drop_and_a_refused_prompt_comes_ba
             ["Cannot attach program.exe", "Waits for"]
         )
         await button(page, "Take back").last.click()
+        await expect(button(page, "Take back")).to_have_count(1)
         await button(page, "Take back").click()
         await expect(page.locator("#prompt")).to_have_value("Look\n\nThen this")
         await button(page, "Remove program.exe").click()
