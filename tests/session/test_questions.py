@@ -77,7 +77,9 @@ async def test_three_kinds_of_question_are_listed_and_answered_by_another_proces
     subprocess.run([sys.executable, "-c", program], check=True)
     assert paid == []
     session = await client.resume_session(id, model=model, continue_pending_work=True)
-    await asked(session)
+    async for event in session:  # Only its event says that the question is stored.
+        if event.type.value == "user_input.requested":
+            break
     (question,) = await client.list_questions(id)
     assert (question.kind, question.event.data.choices) == ("question", ["A", "B"])
     with pytest.raises(UserError, match="must be a string"):
