@@ -16,6 +16,7 @@ from ..capabilities.permissions import (
     ToolPermissionContext,
 )
 from ..capabilities.permissions.decisions import as_answer, consult_all
+from ..capabilities.permissions.policy import policies_of
 from ..core.context import RunContext
 from ..core.deferred import fitted
 from ..core.journal import Answer
@@ -23,7 +24,6 @@ from ..core.run import Run, run_of
 from ..core.tool import ToolCall
 from ..exceptions import UserError
 from ..messages import Question
-from .verdicts import policies_of
 
 
 def callback_of(run: Run) -> CanUseTool | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from ..capabilities.permissions import Permissions
+from ..capabilities.permissions.policy import policies_of
 from ..core.run import Run
 from ..core.tasks import in_thread
 from ..core.tool import ToolCall
@@ -19,10 +19,6 @@ from .jobs import Call, PolicyRules, Terms, Verdict
 
 JUDGED_BY_DISK = BUILTINS.keys() - COME_WITH_BASH
 _CHANGED = "The files changed after this call was allowed, so it may not go on. Make the call again."
-
-
-def policies_of(run: Run) -> list[Permissions]:
-    return [guard for guard in run.tool_guards if isinstance(guard, Permissions)]
 
 
 def rules_of(run: Run) -> list[PolicyRules]:

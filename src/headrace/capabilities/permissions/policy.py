@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...core.capability import AbstractCapability, AnyCapability
 from ...core.context import RunContext
-from ...core.run import run_of
+from ...core.run import Run, run_of
 from ...core.tasks import in_thread
 from ...core.tool import Tool, ToolCall
 from ...exceptions import ApprovalRequired, ToolDenied, UserError
@@ -129,7 +129,7 @@ class Permissions(FileGuard):
 
     async def confine(self, ctx: RunContext[Any], launch: Launch) -> Launch:
         """A sub-agent has the sandbox of its outermost parent that has one, with the rules of them all."""
-        policies = tuple(each for each in _policies(ctx) if each.sandbox or each.disallowed_tools)
+        policies = tuple(each for each in policies_of(run_of(ctx)) if each.sandbox or each.disallowed_tools)
         if self not in [each for each in policies if each.sandbox][-1:]:
             return launch
         jail = await _jails(ctx).get(policies, lambda: self._limits(policies, ctx.conversation.cwd))
@@ -183,7 +183,7 @@ class Permissions(FileGuard):
 
     def _speaking_for(self, ctx: RunContext[Any], tool: Tool) -> list[Permissions]:
         """A sub-agent's call meets several policies. The last speaks for all, when every hook is done."""
-        policies = _policies(ctx)
+        policies = policies_of(run_of(ctx))
         return policies if self is policies[-1] or not self.offers(tool) else []
 
     def judge(self, call: ToolCall, cwd: Path) -> Concern | None:
@@ -272,8 +272,8 @@ def split_policy(capabilities: Sequence[AnyCapability]) -> tuple[list[AnyCapabil
     return others, policy
 
 
-def _policies(ctx: RunContext[Any]) -> list[Permissions]:
-    return [guard for guard in run_of(ctx).tool_guards if isinstance(guard, Permissions)]
+def policies_of(run: Run) -> list[Permissions]:
+    return [guard for guard in run.tool_guards if isinstance(guard, Permissions)]
 
 
 def _jails(ctx: RunContext[Any]) -> Jails:
