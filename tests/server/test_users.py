@@ -114,7 +114,7 @@ async def test_a_session_that_only_waits_is_put_away(monkeypatch):
     async with served(agent, limits={"idle_timeout": 0.5}) as caller:
         ann, hub = caller.named("ann"), caller.app._hub
         request = await request_of(ann, path := await ann.start("Refund me"))
-        while hub.host.sessions:
+        while hub.sessions:
             await asyncio.sleep(0.01)
         assert not await hub.store.is_claimed(path.rpartition("/")[2])
         await ann.post(f"{path}/permissions/{request}", {"behavior": "allow"})

@@ -7,9 +7,9 @@ import contextvars
 import inspect
 import os
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -46,6 +46,26 @@ class Signal:
             for waiter in waiters:
                 if not waiter.done():
                     waiter.set_result(None)
+
+
+class Pause:
+    """A wait that another task can cut short."""
+
+    def __init__(self) -> None:
+        self.lasting: asyncio.Timeout | None = None
+
+    @asynccontextmanager
+    async def until_ended(self) -> AsyncIterator[None]:
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self.lasting:
+                    yield
+        finally:
+            self.lasting = None
+
+    def end(self) -> None:
+        if self.lasting and not self.lasting.expired():
+            self.lasting.reschedule(0)
 
 
 def _anyio_shield() -> AbstractContextManager[object]:

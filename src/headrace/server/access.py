@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from ..core.store import SessionInfo, not_found
 from ..exceptions import SessionNotFound, StoreError
-from ..sessions.feed import Batch
+from ..sessions.events import SessionEvent
+from ..sessions.feed import Feed
 from ..sessions.unattended import checked_id
 from .auth import Caller
 from .hub import Hub
@@ -55,27 +56,25 @@ async def find_or_create(hub: Hub, caller: Caller, chat_id: str) -> SessionInfo:
 
 
 async def batches(
-    hub: Hub, caller: Caller, info: SessionInfo, after: int, encode: Callable[[Batch], T]
+    hub: Hub, caller: Caller, feed: Feed, after: int, encode: Callable[[list[SessionEvent]], T]
 ) -> AsyncGenerator[T]:
     """What the caller may see, until the session is deleted or the server stops. It outwaits an outage.
 
     Each batch is encoded once, however many viewers take it.
     """
-    form = encode, caller.owner
-    async with hub.host.viewing(info) as feed:
-        while not hub.closed:
-            try:
-                while batch := await feed.read(after):
-                    after = batch.cursor
-                    if form not in batch.forms:
-                        events = batch.events if caller.owner else for_users(batch.events)
-                        batch.forms[form] = encode(Batch(events, after))
-                    if batch.forms[form]:
-                        yield batch.forms[form]
-                    del batch  # A viewer that waits must not keep a page of the past in memory.
-                return
-            except SessionNotFound:
-                return
-            except StoreError as error:
-                logger.warning("%s", error)
-                await asyncio.sleep(0.5)
+    form, ended = (encode, caller.owner), hub.has_closed
+    while not ended():
+        try:
+            while batch := await feed.read(after, ended):
+                after = batch.cursor
+                if (encoded := batch.forms.get(form)) is None:
+                    encoded = encode(batch.events if caller.owner else for_users(batch.events))
+                    batch.forms[form] = encoded
+                if encoded:
+                    yield encoded
+                del batch, encoded  # A viewer that waits must not keep a page of the past in memory.
+        except SessionNotFound:
+            return
+        except StoreError as error:
+            logger.warning("%s", error)
+            await asyncio.sleep(0.5)

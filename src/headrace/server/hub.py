@@ -53,14 +53,14 @@ class Limits:
     """How long runs may go on once the server is told to stop."""
 
 
-class Hub:
+class Hub(Host):
+    listens_at_once = True
+
     def __init__(self, agents: Agents, limits: Limits) -> None:
+        super().__init__(agents.store)
         self.agents = agents
-        self.store = agents.store
         self.limits = limits
-        self.host = Host(self.store, self._end_if_orphaned)
         self.closing = self.closed = False
-        self._used: dict[str, float] = {}
         self._opening = 0
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._work: set[asyncio.Task[Any]] = set()
@@ -73,13 +73,13 @@ class Hub:
 
     async def close(self) -> None:
         """Leave every session for the next server. Viewers get all that was stored, and then the end."""
-        self.closing = True
         deadline = time.monotonic() + self.limits.shutdown_grace
-        while self.host.sessions or self._work:
-            handing_on = [self._hand_on(live, deadline) for live in self.host.sessions.values()]
+        while self.sessions or self._work:
+            handing_on = [self._hand_on(live, deadline) for live in self.sessions.values()]
             await asyncio.gather(join(list(self._work)), *handing_on, return_exceptions=True)
         self.closed = True
-        await self.host.end_viewing()
+        for feed in self.feeds.values():
+            feed.wake()
         await self.store.__aexit__()
 
     async def _hand_on(self, live: LiveSession, deadline: float) -> None:
@@ -89,6 +89,9 @@ class Hub:
             await asyncio.sleep(0.02)
         async with self._lock(live.session_id):
             await live.close(suspend=not isinstance(self.store, MemoryStore))
+
+    def has_closed(self) -> bool:
+        return self.closed
 
     def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         """A caller who leaves does not leave it half done."""
@@ -116,23 +119,24 @@ class Hub:
             )
         if self.closing and isinstance(command, Send):
             raise shutting_down()
-        id = info.session_id
-        return await self.host.do(id, command, lambda it: self.in_background(self._do_here(id, it)))
+        return await self.route(info.session_id, command)
 
-    async def _do_here(self, session_id: str, command: Command) -> Result:
-        """Raises `SessionBusy` if another process has the session."""
-        async with self._lock(session_id):
-            if live := self.host.open(session_id):
+    async def do_here(self, session_id: str, command: Command) -> Result:
+        return await self.in_background(self._do_locked(session_id, command))
+
+    async def _do_locked(self, id: str, command: Command) -> Result:
+        async with self._lock(id):
+            if live := self.open(id):
                 return await self._obey(live, command)
-            await self._unload(session_id)  # It may be closing.
-            if await self.store.is_claimed(session_id):
-                raise busy(session_id)
-            return await self._do_unloaded(await self.store.info(session_id), command)
+            await self.unload(id)  # It may be closing.
+            if await self.store.is_claimed(id):
+                raise busy(id)
+            return await self._do_unloaded(await self.store.info(id), command)
 
-    async def _do_for_another(self, session_id: str, command: Command) -> Result:
-        async with self._lock(session_id):
-            if not (live := self.host.open(session_id)):
-                raise busy(session_id)
+    async def do_for_another(self, live: LiveSession, command: Command) -> Result:
+        async with self._lock(live.session_id):
+            if live.driver.closing:
+                raise busy(live.session_id)
             return await self._obey(live, command)
 
     async def _do_unloaded(self, info: SessionInfo, command: Command) -> Result:
@@ -140,8 +144,7 @@ class Hub:
         id, pending = info.session_id, info.status != "idle"
         match command:
             case Delete():
-                await self.store.delete(id)
-                return {}
+                return await super().do_here(id, command)
             case Respond(answer):
                 if answer.request_id not in info.questions:
                     raise not_waiting(answer.request_id)
@@ -164,11 +167,9 @@ class Hub:
         return await self._obey(await self._resume(served, info), command)
 
     async def _obey(self, live: LiveSession, command: Command) -> Result:
-        self._used[live.session_id] = time.monotonic()
+        live.used = time.monotonic()
         if isinstance(command, Delete):
-            await live.close()
-            await self.store.delete(live.session_id)
-            return {}
+            return await super().do_here(live.session_id, command)
         if isinstance(command, Send):
             _check_files(live.driver, command)
             self._check_room_for(live.driver, command)
@@ -177,7 +178,7 @@ class Hub:
     def _check_room_for(self, driver: Driver, command: Send) -> None:
         user, most = driver.config.user, self.limits.max_runs_per_user
         if user is not None and not driver.busy:
-            drivers = (each.driver for each in self.host.sessions.values())
+            drivers = (each.driver for each in self.sessions.values())
             if sum(each.config.user == user and _works(each) for each in drivers) >= most:
                 raise QueueFull(f"You have {most} runs going, which is the limit. Wait for one, or stop it.")
         prompts = [each.prompt.content for each in (driver.ledger.active | driver.ledger.waiting).values()]
@@ -201,15 +202,11 @@ class Hub:
     ) -> LiveSession:
         if self.closing:
             raise shutting_down()
-        while len(self.host.sessions) + self._opening >= self.limits.max_runs:
-            resting = [
-                id
-                for id, each in self.host.sessions.items()
-                if not (_works(each.driver) or id in self._locks)
-            ]
+        while len(self.sessions) + self._opening >= self.limits.max_runs:
+            resting = [e for id, e in self.sessions.items() if not (_works(e.driver) or id in self._locks)]
             if not resting:
                 raise QueueFull(f"The server has {self.limits.max_runs} runs going, which is its limit.")
-            await self._unload_if_resting(min(resting, key=self._used.__getitem__))
+            await self._unload_if_resting(min(resting, key=lambda live: live.used))
         self._opening += 1
         try:
             driver = await served.open(self.store, user, chat_id, **options)
@@ -219,32 +216,21 @@ class Hub:
             raise failure(error) from None
         finally:
             self._opening -= 1
-        id = driver.session_id
-        live = self.host.add(driver, partial(_log_failures, id), partial(self._do_for_another, id))
-        self._used[id] = time.monotonic()
-        live.task.add_done_callback(lambda _: id in self.host.sessions or self._used.pop(id, None))
-        return live
+        return self.add(driver, partial(_log_failures, driver.session_id))
 
-    async def _unload(self, session_id: str) -> None:
-        if live := self.host.sessions.get(session_id):
-            await live.close()
-
-    async def _unload_if_resting(self, session_id: str) -> None:
-        async with self._lock(session_id):
-            if not ((live := self.host.open(session_id)) and _works(live.driver)):
-                await self._unload(session_id)
+    async def _unload_if_resting(self, live: LiveSession) -> None:
+        async with self._lock(live.session_id):
+            if live.driver.closing or not _works(live.driver):
+                await live.close()
 
     def put_away_what_rests(self) -> None:
-        now = time.monotonic()
-        for id, live in self.host.sessions.items():
-            driver = live.driver
-            patience = (
-                LINGER if driver.only_waits and not driver.holds_resources else self.limits.idle_timeout
-            )
-            if _works(driver):
-                self._used[id] = now
-            elif now - self._used[id] > patience and id not in self._locks:
-                self.in_background(self._unload_if_resting(id))
+        for id, live in self.sessions.items():
+            only_waits = live.driver.only_waits and not live.driver.holds_resources
+            patience = LINGER if only_waits else self.limits.idle_timeout
+            if _works(live.driver):
+                live.used = time.monotonic()
+            elif time.monotonic() - live.used > patience and id not in self._locks:
+                self.in_background(self._unload_if_resting(live))
 
     async def _go_on_after_answer(self, info: SessionInfo) -> None:
         if not await self.take_over(info.session_id) and info.host:
@@ -258,8 +244,8 @@ class Hub:
         """Go on with a run that no process is going on with. False if it is not for this server."""
         async with self._lock(session_id):
             try:
-                if not self.host.open(session_id):
-                    await self._unload(session_id)
+                if not self.open(session_id):
+                    await self.unload(session_id)
                     if (info := await self.store.info(session_id)).status == "running":
                         if not (served := await self.agents.for_user(info.user)).has_run(info):
                             return False
@@ -270,7 +256,7 @@ class Hub:
                 return Refusal.of(error).status == 503  # That logs it, and a store may soon be back.
         return True
 
-    async def _end_if_orphaned(self, session_id: str) -> None:
+    async def notice_silence(self, session_id: str) -> None:
         """A viewer must not wait for ever on a dead process that no server will stand in for."""
         info = await self.store.info(session_id)
         if info.host or info.closed or info.status == "waiting" or await self.store.is_claimed(session_id):

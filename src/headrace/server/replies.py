@@ -21,7 +21,6 @@ from ..messages import Outcome
 from ..messages import payloads as p
 from ..sessions.commands import Abort
 from ..sessions.events import SessionEvent, SessionEventType
-from ..sessions.feed import Batch
 from ..sessions.rewinding import standing
 from ..sessions.shown import Shown
 from ..sessions.stored import read_events
@@ -163,21 +162,17 @@ def _frames(chunks: list[Chunk]) -> bytes:
     return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
 
 
-def _as_it_is(batch: Batch) -> Batch:
-    return batch
-
-
 async def _stream(
     hub: Hub, caller: Caller, info: SessionInfo, reply: Reply, after: int
 ) -> AsyncGenerator[bytes]:
     dialect = reply.dialect
     yield _frames(dialect.opening(reply.prompt_id, continued=reply.answered is not None))
-    async with aclosing(batches(hub, caller, info, after, _as_it_is)) as stream:
-        async for batch in stream:
-            for event in batch.events:
+    async with aclosing(batches(hub, caller, hub.feed(info), after, list)) as stream:
+        async for events in stream:
+            for event in events:
                 reply.read(event)
             # Before `info.cursor`, the question's answer may be on the next page.
-            question = None if reply.answered or batch.cursor < info.cursor else reply.question
+            question = None if reply.answered or events[-1].cursor < info.cursor else reply.question
             if question and await _is_for(hub, caller, info, question):
                 dialect.pause(question)
                 reply.over = True

@@ -16,7 +16,7 @@ from ..faces.options import listed
 from ..messages import UserPromptPart
 from ..sessions import commands, unattended
 from ..sessions.engines import DurableEngine
-from ..sessions.feed import Batch
+from ..sessions.events import SessionEvent
 from ..sessions.ledger import Queued
 from ..sessions.questions import open_questions
 from ..sessions.recorder import CRASH_GAP
@@ -177,12 +177,12 @@ async def who(hub: Hub, request: Request, caller: Caller) -> Response:
 
 async def events(hub: Hub, request: Request, caller: Caller) -> Response:
     info = await find(hub, caller, request.path_params["id"], staff_too=True)
-    chunks = batches(hub, caller, info, cursor_of(request, info), _frames)
+    chunks = batches(hub, caller, hub.feed(info), cursor_of(request, info), _frames)
     return EventStream(chunks, hub.limits.heartbeat)
 
 
-def _frames(batch: Batch) -> bytes:
-    return b"".join([b"id: %d\ndata: %b\n\n" % (event.cursor, event.to_json()) for event in batch.events])
+def _frames(events: list[SessionEvent]) -> bytes:
+    return b"".join([b"id: %d\ndata: %b\n\n" % (event.cursor, event.to_json()) for event in events])
 
 
 # Changing.

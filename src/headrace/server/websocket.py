@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ..core.store import SessionInfo
 from ..core.tasks import stop
-from ..sessions.feed import Batch
+from ..sessions.events import SessionEvent
 from . import bodies
 from .access import batches, find
 from .auth import Caller
@@ -56,14 +56,13 @@ async def converse(
 
 
 async def _show(socket: WebSocket, hub: Hub, caller: Caller, info: SessionInfo, after: int) -> None:
-    async with aclosing(batches(hub, caller, info, after, _message)) as stream:
+    async with aclosing(batches(hub, caller, hub.feed(info), after, _message)) as stream:
         async for message in stream:
             await socket.send_text(message)
 
 
-def _message(batch: Batch) -> str:
-    events = b",".join([event.to_json() for event in batch.events])
-    return (b'{"type":"events","events":[%b]}' % events).decode()
+def _message(events: list[SessionEvent]) -> str:
+    return (b'{"type":"events","events":[%b]}' % b",".join([e.to_json() for e in events])).decode()
 
 
 async def _obey(

@@ -63,6 +63,8 @@ class Ticket(msgspec.Struct, eq=False):
     outcome: m.Outcome | None = None
     error: BaseException | None = None
     reply: SessionEvent | None = None
+    reported: bool = False
+    """Whether the events with its outcome have been delivered."""
 
 
 class Driver:

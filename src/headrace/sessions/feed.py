@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from bisect import bisect_right
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..core.store import SessionInfo, Store
-from ..core.tasks import Signal, stop
+from ..core.store import SessionInfo
+from ..core.tasks import Pause, Signal
 from ..exceptions import StoreError
 from ..messages import payloads as p
 from .events import SessionEvent
-from .recorder import Recorder
 from .stored import read_page
+
+if TYPE_CHECKING:
+    from .host import Host
 
 TAIL = 128
 SHARED_BATCHES = 8
@@ -30,81 +32,62 @@ class Batch:
 
     __slots__ = ("cursor", "events", "forms")
 
-    def __init__(self, events: list[SessionEvent], cursor: int | None = None) -> None:
+    def __init__(self, events: list[SessionEvent]) -> None:
         self.events = events
-        self.cursor = cursor or events[-1].cursor
+        self.cursor = events[-1].cursor
         self.forms: dict[object, Any] = {}
         """Each encoding of them is made once, however many viewers take it."""
 
 
 class Feed:
-    """Viewers that keep up share its batches. The rest read from the store, so none holds a run back."""
+    """Viewers that keep up share its batches. The rest read from the store, so none holds a run back.
 
-    def __init__(
-        self,
-        store: Store,
-        info: SessionInfo,
-        when_quiet: Callable[[str], Awaitable[None]] | None = None,
-        *,
-        follows_store: bool = True,
-    ) -> None:
-        """Unless it `follows_store`, it ends with its recorder. `when_quiet` hears that nothing is new."""
-        self.viewers = 0
-        self.ended = False
-        self._follows_store = follows_store
-        self._store = store
+    It has no task, and lasts as long as a viewer refers to it.
+    """
+
+    def __init__(self, host: Host, info: SessionInfo) -> None:
+        self._host = host
         self._info = info
-        self._when_quiet = when_quiet
-        self._recorder: Recorder | None = None
         self._tail: list[SessionEvent] = []
-        self._before_tail = self._cursor = info.cursor
+        self._before_tail = self._cursor = 0
         self._shared: dict[int, Batch] = {}
         """The latest batches, each by the cursor that it follows."""
         self._grown = Signal()
-        self._follower: asyncio.Task[None] | None = None
+        self._polling = Pause()
 
-    def attach(self, recorder: Recorder) -> None:
-        """The session is open in this process, so its events come from memory."""
-        if self._follower:
-            self._follower.cancel()
-        self._recorder, self._tail = recorder, []
-        self._before_tail = self._cursor = recorder.published_cursor
-        recorder.viewers.append(self.take)
-        if recorder.ended:
-            self.take(None)
+    def skip_to(self, cursor: int) -> None:
+        """The events up to this cursor are to be had from the store."""
+        if cursor > self._cursor:
+            self._tail, self._before_tail, self._cursor = [], cursor, cursor
+
+    def take(self, after: int, events: list[SessionEvent]) -> None:
+        if after != self._cursor:
+            self._tail, self._before_tail = [], after
+        elif len(self._tail) > 2 * TAIL:
+            self._tail, self._before_tail = self._tail[-TAIL:], self._tail[-TAIL - 1].cursor
+        self._tail += events
+        self._cursor = events[-1].cursor
+        self.wake()
+
+    def wake(self) -> None:
+        self._polling.end()
         self._grown.wake()
 
-    def take(self, events: list[SessionEvent] | None) -> None:
-        """New events, or None when the recorder has closed."""
-        if events is None:
-            self._recorder, self.ended = None, self.ended or not self._follows_store
-        else:
-            tail = self._tail
-            if len(tail) > 2 * TAIL:
-                self._before_tail = tail[-TAIL - 1].cursor
-                del tail[:-TAIL]
-            tail += events
-            self._cursor = events[-1].cursor
-        self._grown.wake()
-
-    async def read(self, after: int) -> Batch | None:
-        """What follows the cursor, once there is anything, or None at the end. Deltas may come merged."""
-        while True:
-            if batch := self._shared.get(after):
-                return batch
+    async def read(self, after: int, ended: Callable[[], bool] = bool) -> Batch | None:
+        """What follows the cursor, once there is anything, or None once `ended`. Deltas may come merged."""
+        while not (batch := self._shared.get(after)):
             if after < (known := self._cursor):
-                if not self._in_tail(after):
-                    if events := await self._read_store(after):
-                        return Batch(events)
-                    if known != self._cursor:
-                        continue
+                if not self._in_tail(after) and (events := await self._read_store(after)):
+                    return Batch(events)
+                if known != self._cursor:
+                    continue
                 if events := self._tail[bisect_right(self._tail, after, key=_cursor) :]:
                     return self._share(after, events)
-            if self.ended:
+            if ended():
                 return None
-            if not self._recorder:
-                self._follow()
-            await self._grown.wait()
+            fed = self._info.session_id in self._host.sessions or self._polling.lasting
+            await (self._grown.wait() if fed else self._poll())
+        return batch
 
     def _in_tail(self, after: int) -> bool:
         """A cursor inside merged deltas, or in a gap, is not."""
@@ -113,44 +96,33 @@ class Feed:
 
     async def _read_store(self, after: int) -> list[SessionEvent]:
         await asyncio.sleep(0)  # A long replay must not keep the loop to itself.
-        async with self._store:
-            if self._recorder:
+        async with self._host.store as store:
+            if live := self._host.sessions.get(self._info.session_id):
                 with suppress(StoreError):  # The driver reports it.
-                    await self._recorder.save()
-            return await read_page(self._store, self._info, after)
+                    await live.driver.recorder.save()
+            return await read_page(store, self._info, after)
 
     def _share(self, after: int, events: list[SessionEvent]) -> Batch:
-        if len(events) > LARGE_IN_A_BATCH:
-            large = [index for index, event in enumerate(events) if type(event.data) in _LARGE]
-            events = events[: large[LARGE_IN_A_BATCH]] if len(large) > LARGE_IN_A_BATCH else events
-        self._shared[after] = batch = Batch(events)
+        large = [index for index, event in enumerate(events) if type(event.data) in _LARGE]
+        end = large[LARGE_IN_A_BATCH] if len(large) > LARGE_IN_A_BATCH else None
+        self._shared[after] = batch = Batch(events[:end])
         if len(self._shared) > SHARED_BATCHES:
             del self._shared[next(iter(self._shared))]
         return batch
 
-    def _follow(self) -> None:
-        if (follower := self._follower) and not follower.done():
-            return
-        self._follower = None
-        if follower and not follower.cancelled():
-            follower.result()  # The store's error ends a viewer's stream.
-        self._follower = asyncio.create_task(self._follow_store())
-        self._follower.add_done_callback(self._grown.wake)
-
-    async def _follow_store(self) -> None:
-        store, session_id = self._store, self._info.session_id
-        while True:
-            if events := await read_page(store, self._info, self._cursor):
-                if len(events) > LARGE_IN_A_BATCH:
-                    self._before_tail, self._tail = self._cursor, []
-                self.take(events)
-            elif self._when_quiet:
-                await self._when_quiet(session_id)
-            await store.wait(session_id, self._cursor)
-
-    async def close(self) -> None:
-        self.ended = True
-        if self._recorder:
-            self._recorder.viewers.remove(self.take)
-        self.take(None)
-        await stop([self._follower] if self._follower else [])
+    async def _poll(self) -> None:
+        """One waiting viewer reads the store for all. If it leaves, the next one does."""
+        store, session_id, after = self._host.store, self._info.session_id, self._cursor
+        try:
+            async with self._polling.until_ended():
+                if self._tail:  # What came a moment ago gives the next events time to gather.
+                    await store.wait(session_id, after)
+                while not (events := await read_page(store, self._info, after)):
+                    await self._host.notice_silence(session_id)
+                    await store.wait(session_id, after)
+                if after == self._cursor:
+                    if len(events) > LARGE_IN_A_BATCH:
+                        self._tail, self._before_tail = [], after
+                    self.take(after, events)
+        finally:
+            self._grown.wake()

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from typing import TypeAlias
+from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import msgspec
 
 from .. import exceptions
 from ..core.store import SessionInfo, Store, busy
 from ..exceptions import HeadraceError, SessionBusy, StoreError
-from .commands import Command, Respond, Result
+from . import unattended
+from .commands import Command, Delete, Respond, Result
 from .driver import Driver
+from .events import SessionEvent
 from .feed import Feed
 from .live import Deliver, LiveSession
-
-Obey: TypeAlias = Callable[[Command], Awaitable[Result]]
+from .recorder import Recorder
 
 # A holder that cannot be reached may be letting go, or only storing an answer.
 HANDOVER_PAUSES = (0.01, 0.02, 0.02, 0.05, 0.1, 0.2, 0.4)
-
-logger = logging.getLogger("headrace")
-_decode_command = msgspec.json.Decoder(Command).decode
 
 
 class _Reply(msgspec.Struct, omit_defaults=True):
@@ -32,95 +29,108 @@ class _Reply(msgspec.Struct, omit_defaults=True):
     error: tuple[str, str] | None = None
 
 
-class _Holder:
+class _Holder(msgspec.Struct):
     """A live session, as the store sees it."""
 
-    def __init__(self, live: LiveSession, obey: Obey) -> None:
-        self._live = live
-        self._obey = obey
+    host: Host
+    live: LiveSession
 
     async def obey(self, command: bytes) -> bytes:
         try:
-            if self._live.driver.closing:
-                raise busy(self._live.session_id)
-            reply = _Reply(await self._obey(_decode_command(command)))
+            reply = _Reply(await self.host.do_for_another(self.live, _decode_command(command)))
         except HeadraceError as error:
             reply = _Reply(error=(type(error).__name__, str(error)))
         except Exception:
-            logger.exception("A command from another process failed")
+            logging.getLogger("headrace").exception("A command from another process failed")
             reply = _Reply(error=(StoreError.__name__, "The process that holds the session failed."))
         return msgspec.json.encode(reply)
 
     def claim_lost(self) -> None:
-        self._live.driver.recorder.failure = busy(self._live.session_id)
-        self._live.driver.nudge()
+        self.live.driver.recorder.failure = busy(self.live.session_id)
+        self.live.driver.nudge()
+
+
+_decode_command = msgspec.json.Decoder(Command).decode
 
 
 class Host:
-    def __init__(self, store: Store, when_quiet: Callable[[str], Awaitable[None]] | None = None) -> None:
+    """Other processes can only answer its sessions' questions. A server's hub lets them do more."""
+
+    listens_at_once = False
+
+    def __init__(self, store: Store) -> None:
         self.store = store
         self.sessions: dict[str, LiveSession] = {}
-        self._when_quiet = when_quiet
-        self._feeds: dict[str, Feed] = {}
+        # An id can be used again after a deletion, so the time of creation is part of the key.
+        self.feeds: WeakValueDictionary[tuple[str, float], Feed] = WeakValueDictionary()
 
-    def add(self, driver: Driver, deliver: Deliver, obey: Obey | None = None) -> LiveSession:
-        """`obey` gets other processes' commands. Without it, they can only answer questions."""
-
-        async def only_answer(command: Command) -> Result:
-            if not isinstance(command, Respond):
-                raise busy(driver.session_id)
-            return await live.obey(command)
-
-        async def listen() -> None:
-            with suppress(StoreError):  # The next write reports it.
-                await self.store.listen(driver.session_id, _Holder(live, obey or only_answer))
-
-        live = self.sessions[driver.session_id] = LiveSession(driver, deliver, listen, at_once=bool(obey))
-
-        def forget(_: object) -> None:
-            if self.sessions.get(live.session_id) is live:
-                del self.sessions[live.session_id]
-
-        live.task.add_done_callback(forget)
-        if feed := self._feeds.get(live.session_id):
-            feed.attach(driver.recorder)
+    def add(self, driver: Driver, deliver: Deliver) -> LiveSession:
+        live = self.sessions[driver.session_id] = LiveSession(self, driver, deliver)
+        live.task.add_done_callback(lambda _: self._forget(live))
         return live
+
+    def _forget(self, live: LiveSession) -> None:
+        if self.sessions.get(live.session_id) is live:
+            del self.sessions[live.session_id]
+        if feed := self.feeds.get((live.session_id, live.driver.recorder.info.created)):
+            feed.wake()
 
     def open(self, session_id: str) -> LiveSession | None:
         live = self.sessions.get(session_id)
         return live if live and not live.driver.closing else None
 
-    async def do(self, session_id: str, command: Command, here: Obey) -> Result:
-        """`here` raises `SessionBusy` if another process holds the session. The command then goes there."""
+    async def unload(self, session_id: str) -> None:
+        if live := self.sessions.get(session_id):
+            await live.close()
+
+    # Commands.
+
+    async def route(self, session_id: str, command: Command) -> Result:
+        """Returns once it is done, by whichever process holds the session, or here if none does."""
         for pause in HANDOVER_PAUSES:
-            try:
-                return await here(command)
-            except SessionBusy:
-                if sent := await self.store.tell_holder(session_id, msgspec.json.encode(command)):
-                    reply = msgspec.json.decode(sent, type=_Reply)
-                    if not reply.error:
-                        return reply.result
-                    if (kind := getattr(exceptions, reply.error[0], StoreError)) is not SessionBusy:
-                        raise kind(reply.error[1]) from None
+            with suppress(SessionBusy):
+                return await self.do_here(session_id, command)
+            if sent := await self.store.tell_holder(session_id, msgspec.json.encode(command)):
+                if not (reply := msgspec.json.decode(sent, type=_Reply)).error:
+                    return reply.result
+                if (kind := getattr(exceptions, reply.error[0], StoreError)) is not SessionBusy:
+                    raise kind(reply.error[1])
             await asyncio.sleep(pause)
         raise busy(session_id)
 
-    @asynccontextmanager
-    async def viewing(self, info: SessionInfo) -> AsyncIterator[Feed]:
-        feed = self._feeds.get(info.session_id)
-        if not feed or feed.ended:
-            feed = self._feeds[info.session_id] = Feed(self.store, info, self._when_quiet)
-            if live := self.sessions.get(info.session_id):
-                feed.attach(live.driver.recorder)
-        feed.viewers += 1
-        try:
-            yield feed
-        finally:
-            feed.viewers -= 1
-            if not feed.viewers:
-                if self._feeds.get(info.session_id) is feed:
-                    del self._feeds[info.session_id]
-                await feed.close()
+    async def do_here(self, session_id: str, command: Command) -> Result:
+        """Raises `SessionBusy` if another process has the session."""
+        if not isinstance(command, Delete) and (live := self.open(session_id)):
+            return await live.obey(command)
+        await self.unload(session_id)
+        if isinstance(command, Respond):
+            await unattended.answer(self.store, session_id, command)
+        elif isinstance(command, Delete):
+            await self.store.delete(session_id)
+        return {}
 
-    async def end_viewing(self) -> None:
-        await asyncio.gather(*(feed.close() for feed in self._feeds.values()))
+    async def listen(self, live: LiveSession) -> None:
+        with suppress(StoreError):  # The next write reports it.
+            await self.store.listen(live.session_id, _Holder(self, live))
+
+    async def do_for_another(self, live: LiveSession, command: Command) -> Result:
+        if live.driver.closing or not isinstance(command, Respond):
+            raise busy(live.session_id)
+        return await live.obey(command)
+
+    # Viewers.
+
+    def feed(self, info: SessionInfo) -> Feed:
+        feed = self.feeds.setdefault((info.session_id, info.created), Feed(self, info))
+        live = self.sessions.get(info.session_id)
+        feed.skip_to(live.driver.recorder.published_cursor if live else info.cursor)
+        return feed
+
+    def publish(self, recorder: Recorder) -> list[SessionEvent]:
+        after, events, info = recorder.published_cursor, recorder.publish(), recorder.info
+        if events and self.feeds and (feed := self.feeds.get((info.session_id, info.created))):
+            feed.take(after, events)
+        return events
+
+    async def notice_silence(self, session_id: str) -> None:
+        """Viewers wait on a session that is not open here, and the store has nothing new."""

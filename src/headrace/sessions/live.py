@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
-from typing import TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from ..core.model import ModelSettings
 from ..core.tasks import Signal, join
@@ -29,6 +30,9 @@ from .rewinding import locate_cut, rewind
 from .undoing import rewind_files
 from .view import Passage
 
+if TYPE_CHECKING:
+    from .host import Host
+
 Deliver: TypeAlias = Callable[[list[SessionEvent], list[Passage], list[Ticket]], Awaitable[None] | None]
 """Gets what has been stored, in both forms, and the prompts that it ends. A slow one holds the run back."""
 
@@ -36,18 +40,14 @@ _inside: ContextVar[object] = ContextVar("inside", default=None)
 
 
 class LiveSession:
-    def __init__(
-        self, driver: Driver, deliver: Deliver, listen: Callable[[], Awaitable[None]], *, at_once: bool
-    ) -> None:
-        """`listen` opens it to other processes: `at_once`, or else before its first question is shown."""
+    def __init__(self, host: Host, driver: Driver, deliver: Deliver) -> None:
         self.driver = driver
         self.session_id = driver.session_id
-        self._deliver = deliver
-        self._delivering: list[Ticket] = []
+        self.used = time.monotonic()
         self._reported = Signal()
         self._rewinding = asyncio.Lock()  # No prompt may begin while files are being restored.
         self.task = asyncio.create_task(
-            self._drive(listen, at_once), name=f"headrace-session-{self.session_id[:8]}"
+            self._drive(host, deliver), name=f"headrace-session-{self.session_id[:8]}"
         )
         self.task.add_done_callback(self._reported.wake)
 
@@ -66,7 +66,7 @@ class LiveSession:
                 driver.withdraw(message_id)
             case Abort():
                 await self._abort()
-                return {}
+                return result
             case Respond(answer, staff):
                 driver.answer(answer, staff=staff)
             case Rewind(message_id, files):
@@ -133,13 +133,7 @@ class LiveSession:
 
     async def until_reported(self, tickets: Sequence[Ticket]) -> None:
         """Until the events with their outcome have been delivered, or the session has closed."""
-
-        def reported(ticket: Ticket) -> bool:
-            return (
-                bool(ticket.outcome) and ticket not in self._delivering and ticket not in self.driver.settled
-            )
-
-        while not (self.task.done() or all(map(reported, tickets))):
+        while not (self.task.done() or all(ticket.reported for ticket in tickets)):
             await self._reported.wait()
 
     async def close(self, *, suspend: bool = False) -> None:
@@ -154,28 +148,24 @@ class LiveSession:
             await self.driver.close()  # A task that is cancelled before it begins does not clean up.
             raise
 
-    async def _drive(self, listen: Callable[[], Awaitable[None]], at_once: bool) -> None:
+    async def _drive(self, host: Host, deliver: Deliver) -> None:
         _inside.set(self._reported)  # The session itself would be held by its own task.
-        driver = self.driver
+        driver, last, listening = self.driver, False, False
         try:
-            last = listening = False
             while not last:
-                last = driver.closing
-                passages = await (driver.close() if last else driver.advance())
-                if not (listening or last) and (at_once or driver.recorder.info.questions):
+                passages = await (driver.close() if (last := driver.closing) else driver.advance())
+                if not (listening or last) and (host.listens_at_once or driver.recorder.info.questions):
                     listening = True
-                    await listen()
-                self._delivering, driver.settled = driver.settled, []
-                if waiting := self._deliver(driver.recorder.publish(), passages, self._delivering):
+                    await host.listen(self)
+                settled, driver.settled = driver.settled, []
+                if waiting := deliver(host.publish(driver.recorder), passages, settled):
                     await waiting
-                del passages, waiting  # A run that waits for its next read holds on to nothing.
-                if self._delivering:
-                    self._delivering = []
+                while settled:
+                    settled.pop().reported = True
                     self._reported.wake()
+                del passages, waiting  # A run that waits for its next read holds on to nothing.
         finally:
             try:
                 await driver.close()
             finally:
-                driver.recorder.publish()
-                driver.recorder.end_viewing()
-                del self._deliver  # Its owner refers back to this.
+                host.publish(driver.recorder)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -56,9 +55,6 @@ class Recorder:
         self._writing_what_is_due = False
         self._timer: asyncio.TimerHandle | None = None
         self.published_cursor = info.cursor
-        self.viewers: list[Callable[[list[SessionEvent] | None], None]] = []
-        """Each gets what is published, and at last None."""
-        self.ended = False
 
     def add(self, data: Record, agent: AgentRef | None = None) -> SessionEvent:
         kind = TYPE_OF[type(data)]
@@ -85,40 +81,33 @@ class Recorder:
         """The id that the next event will have. It also serves to name the message that it begins."""
         return uuid_text(self._base + self.cursor + 1)
 
-    @property
-    def has_unsaved(self) -> bool:
-        return bool(self._unsaved or self._history)
-
     async def save(self) -> None:
         """Store everything so far. After one failure nothing more is written, so there is never a hole."""
-        if self._writing:
-            await self._until_written(self._writing)
-        if self._writing or ((self.has_unsaved or self.due) and not self.failure):
-            await self._until_written(self._writing or self._start_writing())
+        for _ in range(2 if self._writing else 1):  # A write that is under way lacks the latest.
+            if writing := self._writing or self._start_writing():
+                # Like `asyncio.shield`, but a turn of the loop sooner, and a run waits here twice a round.
+                while not writing.done():
+                    await self._written.wait()
+                writing.result()
         if self.failure:
             raise self.failure
 
-    def _start_writing(self) -> asyncio.Task[None]:
-        self._writing = asyncio.create_task(self._write())
-        self._writing.add_done_callback(self._written.wake)  # It may be cancelled before it begins.
+    def _start_writing(self) -> asyncio.Task[None] | None:
+        if (self._unsaved or self._history or self.due) and not self.failure:
+            self._writing = asyncio.create_task(self._write())
+            self._writing.add_done_callback(self._written.wake)  # It may be cancelled before it begins.
         return self._writing
-
-    async def _until_written(self, writing: asyncio.Task[None]) -> None:
-        """Like `asyncio.shield`, but a turn of the loop sooner, and a run waits here twice a round."""
-        while not writing.done():
-            await self._written.wait()
-        writing.result()
 
     def save_later(self) -> None:
         """For deltas, which are shown without waiting for it."""
-        if not self._timer and self.has_unsaved and not self.failure:
+        if not self._timer and (self._unsaved or self._history):
             self._timer = asyncio.get_running_loop().call_later(self.store.write_delay, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer = None
         if self._writing:
             self.save_later()
-        elif self.has_unsaved and not self.failure:
+        else:
             self._start_writing()
 
     async def _write(self) -> None:
@@ -140,12 +129,10 @@ class Recorder:
         return not (self.due or self._writing_what_is_due or self.failure)
 
     def publish(self) -> list[SessionEvent]:
-        """Show viewers what was added since the last call, and return it."""
+        """What was added since the last call, for the caller to show."""
         events, self._fresh = self._fresh, []
         if events:
             self.published_cursor = self.cursor
-            for viewer in self.viewers:
-                viewer(events)
         return events
 
     def discard(self) -> None:
@@ -162,8 +149,3 @@ class Recorder:
         # Everything is stored or reported by now, and the store goes on trying to release the claim.
         with suppress(StoreError):
             await self.store.release(self.info.session_id)
-
-    def end_viewing(self) -> None:
-        self.ended = True
-        while self.viewers:
-            self.viewers.pop()(None)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Self
 
 from ..core.store import Holder, SessionInfo, not_claimed, released_if_cancelled
-from ..core.tasks import join
+from ..core.tasks import Pause, join
 from ..exceptions import HolderSilent, StoreError
 from .indexed import IndexedStore
 
@@ -39,13 +39,12 @@ class _Inbox:
 
     def __init__(self) -> None:
         self.holders: dict[str, Holder] = {}
-        self.pause: asyncio.Timeout | None = None
+        self.pause = Pause()
 
     def remove(self, session_id: str) -> Holder | None:
         holder = self.holders.pop(session_id, None)
-        if self.pause and not self.holders:
-            self.pause.reschedule(0)
-            self.pause = None
+        if not self.holders:
+            self.pause.end()
         return holder
 
 
@@ -141,14 +140,9 @@ class SharedStore(IndexedStore):
     async def _next_commands(self, inbox: _Inbox) -> Sequence[tuple[str, str, bytes]]:
         """Only the wait is cut short when the last holder leaves, so no command is taken and dropped."""
         try:
-            try:
-                async with asyncio.timeout(None) as inbox.pause:
-                    await self._wait_for_commands()
-            finally:
-                inbox.pause = None
-            return await self._take_commands(inbox.holders)
-        except TimeoutError:
-            return []
+            async with inbox.pause.until_ended():
+                await self._wait_for_commands()
+            return await self._take_commands(inbox.holders) if inbox.holders else []
         except StoreError as error:
             logger.debug("%s", error)  # The senders report it.
             await asyncio.sleep(RETRY_SECONDS)
@@ -163,10 +157,9 @@ class SharedStore(IndexedStore):
             logger.exception("A command to session %r got no reply.", session_id)
 
     async def _finish_commands(self) -> None:
-        loop = asyncio.get_running_loop()
-        if inbox := self._inboxes.get(loop):
-            for session_id in list(inbox.holders):
-                inbox.remove(session_id)
+        if inbox := self._inboxes.get(loop := asyncio.get_running_loop()):
+            inbox.holders.clear()
+            inbox.pause.end()
         if serving := [task for task in list(self._serving) if task.get_loop() is loop]:
             await asyncio.wait(serving, timeout=LAST_REPLY_SECONDS)
 

@@ -15,7 +15,7 @@ from ...core.store import SessionInfo, SessionQuery, Store, not_found
 from ...exceptions import SessionBusy, SessionNotFound, UserError
 from ...models import ModelInfo, list_models
 from ...sessions import unattended
-from ...sessions.commands import Command, Delete, Respond, Result
+from ...sessions.commands import Delete, Respond
 from ...sessions.engines import tell_durable_run
 from ...sessions.host import Host
 from ...sessions.narrowing import SessionEvent
@@ -187,15 +187,8 @@ class Client:
 
     async def delete_session(self, session_id: str) -> None:
         """A server that has it open stops it first. Any other program that has makes this `SessionBusy`."""
-        if session := self.sessions.get(session_id):
-            await session.disconnect()
-
-        async def here(command: Command) -> Result:
-            await host.store.delete(session_id)
-            return {}
-
         async with self._reaching(session_id) as (host, _):
-            await host.do(session_id, Delete(), here)
+            await host.route(session_id, Delete())
         self._elsewhere.pop(session_id, None)
 
     async def delete_user(self, user: str) -> int:
@@ -237,19 +230,12 @@ class Client:
             agent: For a durable run. Its durability capability carries the answer.
         """
         respond = Respond(replace(as_answer(request_id, answer), by=by))
-
-        async def here(command: Command) -> Result:
-            if live := host.open(session_id):
-                return await live.obey(command)
-            await unattended.answer(host.store, session_id, respond)
-            return {}
-
         async with self._reaching(session_id) as (host, info):
             if info.in_durable_run and not host.open(session_id):
                 capabilities = listed((agent.options if agent else self._options).capabilities)
                 await tell_durable_run(host.store, info, respond, capabilities)
             else:
-                await host.do(session_id, respond, here)
+                await host.route(session_id, respond)
 
     async def list_models(self) -> list[ModelInfo]:
         """What the provider of the client's model offers."""
@@ -263,7 +249,8 @@ class Client:
 
     async def watch(self, session_id: str, after: int = 0) -> AsyncIterator[list[SessionEvent]]:
         """Batches of the events above the cursor, for ever, whichever process drives the session."""
-        async with self._reaching(session_id) as (host, info), host.viewing(info) as feed:
+        async with self._reaching(session_id) as (host, info):
+            feed = host.feed(info)
             while batch := await feed.read(after):
                 after = batch.cursor
                 yield list(batch.events)

@@ -55,7 +55,7 @@ class Session:
 
     def __init__(self, driver: Driver, host: Host, on_closed: Callable[[Session], object]) -> None:
         self.session_id = driver.session_id
-        self._driver = driver
+        self._driver, self._host = driver, host
         self._subscriptions: list[Subscription] = []
         self._setup: list[SessionEvent] | None = []
         """The events before the first prompt, for handlers that are added after them."""
@@ -95,11 +95,8 @@ class Session:
 
     async def read(self, after: int) -> list[SessionEvent]:
         """The next events above a cursor, once there are any. A reader that lags gets deltas merged."""
-        if not self._feed:
-            recorder = self._driver.recorder
-            self._feed = Feed(recorder.store, recorder.info, follows_store=False)
-            self._feed.attach(recorder)
-        batch = await self._feed.read(after)
+        self._feed = self._feed or self._host.feed(self._driver.recorder.info)
+        batch = await self._feed.read(after, self._live.task.done)
         return list(batch.events) if batch else []
 
     async def get_events(self) -> list[SessionEvent]:
@@ -265,7 +262,7 @@ class Session:
 
     async def _deliver(self, events: list[SessionEvent], _: object, settled: list[Ticket]) -> None:
         subscriptions = self._subscriptions
-        self._last_settled = settled or self._last_settled
+        self._last_settled = settled[-1:] or self._last_settled
         if self._setup is not None:
             self._setup = None if settled or self._driver.busy else self._setup + events
         for subscription in subscriptions:
