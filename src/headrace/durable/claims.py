@@ -17,7 +17,6 @@ import msgspec
 from ..core.store import SessionInfo, Store
 from ..exceptions import SessionBusy, SessionNotFound
 from ..messages import payloads as p
-from ..messages.record import Record
 from ..sessions.events import SessionEvent
 from ..sessions.ledger import Settled
 from ..sessions.recorder import Recorder
@@ -27,6 +26,7 @@ from ..sessions.writer import SessionWriter
 from .jobs import Address, Ended, Waiting
 
 CLAIM_SECONDS = 10
+GONE = p.SessionErrorData("interrupted", "The run that was answering this prompt is gone.")
 
 
 class Mark(msgspec.Struct, omit_defaults=True):
@@ -78,18 +78,13 @@ class Claim:
         shown, outcome = await self.shown(), ended.outcome
         prompts = list(shown.prompts)
         writer.close_loose_ends(shown)
-        reasons: list[Record] = []
         if ended.failure:
-            reasons.append(writer.describe(ended.failure.error()))
-        elif outcome == "failed":
-            reasons.append(
-                p.SessionErrorData("interrupted", "The run that was answering this prompt is gone.")
-            )
-        elif outcome == "aborted":
-            reasons.append(p.AbortData("user_initiated"))
+            writer.add(writer.describe(ended.failure.error()))
+        elif outcome != "finished":
+            writer.add(GONE if outcome == "failed" else p.AbortData("user_initiated"))
         if not (outcome == "aborted" and ended.calls_cut):
             self.recorder.remember(Settled(prompts, outcome))
-        writer.conclude(prompts, outcome, *reasons)
+        writer.conclude(prompts, outcome)
         self.mark.writers = dict.fromkeys(self.mark.writers, 0)
         self.mark.questions, self.questions = {}, {}
 

@@ -18,10 +18,10 @@ from ..exceptions import SessionNotFound, StoreError
 from ..faces.access import access_of
 from ..messages import payloads as p
 from ..messages.record import Record
-from ..sessions.events import SessionEvent, SessionEventType
+from ..sessions.events import AgentRef, SessionEvent, SessionEventType
 from ..sessions.ledger import Ledger, Queued, SessionRecord
 from ..sessions.recorder import Recorder
-from ..sessions.shown import AgentRef, Shown
+from ..sessions.shown import Shown
 from ..sessions.writer import SessionWriter
 from .claims import Claim, Mark, claimed
 from .jobs import Cue, Ended, Job, Live, Opened, Remembered, Waiting

@@ -31,7 +31,7 @@ STABLE_SECONDS = 30
 _encode = msgspec.json.Encoder().encode
 
 
-class Call:
+class VoiceCall:
     dialogue: Dialogue
     _run: Run
 

@@ -33,7 +33,7 @@ from ..messages.parts import new_tool_call_id
 from . import protocol
 from .audio import BYTES_PER_MS, BYTES_PER_SECOND, RecentInput, to_wav
 from .protocol import Frame, Item, Json, Problem, RealtimeSettings, Response, StatusDetails, Usage
-from .turns import Draft, Reply, Utterance
+from .turns import LivePart, Reply, Utterance
 from .views import Playback
 
 # A finished reply of which no more than this is unplayed counts as heard.
@@ -75,7 +75,7 @@ class Dialogue:
         self._wanted = self._requested = False
         self._reply: Reply | None = None
         self._running_tools = 0
-        self._audible: deque[tuple[str, Draft, Reply]] = deque(maxlen=16)
+        self._audible: deque[tuple[str, LivePart, Reply]] = deque(maxlen=16)
 
         self._input = RecentInput()
         self._speaking = False
@@ -255,7 +255,7 @@ class Dialogue:
 
     def _new_utterance(self) -> Utterance:
         return Utterance(
-            self._history, Draft(next(self._indexes), SpeechPart("user"), self._run.stream.record)
+            self._history, LivePart(next(self._indexes), SpeechPart("user"), self._run.stream.record)
         )
 
     def _utterance(self, item_id: str) -> Utterance:
@@ -298,16 +298,16 @@ class Dialogue:
         run.ctx.run_step += 1
         run.stream.record(ModelCallStart(run.ctx.run_step, model.model_name))
 
-    def _draft(self, item_id: str, part: SpeechPart | TextPart | ToolCallPart | None) -> Draft | None:
+    def _draft(self, item_id: str, part: SpeechPart | TextPart | ToolCallPart | None) -> LivePart | None:
         """None for speech that comes after a cut, which nobody is to hear."""
         reply = self._reply
         if reply is None or (reply.cut and part in (_SPEECH, _TEXT)):
             return None
         if part and item_id not in reply.drafts:
-            reply.drafts[item_id] = Draft(next(self._indexes), part, self._run.stream.record)
+            reply.drafts[item_id] = LivePart(next(self._indexes), part, self._run.stream.record)
         return reply.drafts.get(item_id)
 
-    def _draft_of(self, item: Item) -> Draft | None:
+    def _draft_of(self, item: Item) -> LivePart | None:
         if item.type == "function_call":
             return self._draft(
                 item.id, ToolCallPart(item.name or "", None, item.call_id or new_tool_call_id())

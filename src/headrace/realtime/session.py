@@ -24,7 +24,7 @@ from ..exceptions import RunCancelled, UsageLimitExceeded, UserError
 from ..messages import AgentStreamEvent, ModelMessage, SpeechPart, UserContent
 from ..messages.parts import user_prompt_part
 from ..models.providers import split_model_name
-from .call import Call
+from .call import VoiceCall
 from .dialogue import Dialogue
 from .model import OpenAIRealtimeModel, RealtimeModel
 from .protocol import RealtimeSettings, is_readable
@@ -109,7 +109,7 @@ class RealtimeSession:
         usage: RunUsage | None,
     ) -> None:
         self._views = Views()
-        self._call = Call(model, settings, self._views.playback)
+        self._call = VoiceCall(model, settings, self._views.playback)
         config = replace(config, capabilities=[_Voice(model, self), *config.capabilities], output=Output())
         journal = Journal(mended(history))
         journal.begin_run()

@@ -27,7 +27,7 @@ from ..messages import (
 from .audio import to_wav
 
 
-class Draft:
+class LivePart:
     """A part that may still grow. Both sides can speak at once, so its index is unique in the session."""
 
     def __init__(
@@ -127,7 +127,7 @@ class Slot:
 class Utterance(Slot):
     """A spoken turn of the user. Its transcript may come after the model's reply."""
 
-    def __init__(self, history: list[ModelMessage], draft: Draft) -> None:
+    def __init__(self, history: list[ModelMessage], draft: LivePart) -> None:
         super().__init__(history, ModelRequest([SpeechPart("user")]))
         self.draft = draft
         self.audio = bytearray()
@@ -146,7 +146,7 @@ class Reply(Slot):
     def __init__(self, history: list[ModelMessage], response: ModelResponse, began: float) -> None:
         super().__init__(history, response)
         self.began = began
-        self.drafts: dict[str, Draft] = {}
+        self.drafts: dict[str, LivePart] = {}
         self.cut = False
 
     def store(self, response: ModelResponse) -> None:

@@ -44,7 +44,7 @@ class TranscriptUpdate(Record, frozen=True):
     transcript: str
 
 
-class Feed(Generic[T]):
+class LossyQueue(Generic[T]):
     """A queue for one reader, which never holds up the conversation: the oldest items give way."""
 
     def __init__(self, limit: int | None = MAX_UNREAD) -> None:
@@ -77,7 +77,7 @@ class Playback:
 
     def __init__(self) -> None:
         self.in_use = False
-        self.chunks: Feed[tuple[int, bytes]] = Feed(None)
+        self.chunks: LossyQueue[tuple[int, bytes]] = LossyQueue(None)
         self._unplayed = 0
         self._first_wanted = 0
         self._index = -1  # The part that is playing.
@@ -125,8 +125,8 @@ class Views(Channel[LogEvent]):
     def __init__(self) -> None:
         super().__init__()
         self.playback = Playback()
-        self.transcripts: Feed[SpeechPart] = Feed()
-        self.captions: Feed[TranscriptUpdate] = Feed()
+        self.transcripts: LossyQueue[SpeechPart] = LossyQueue()
+        self.captions: LossyQueue[TranscriptUpdate] = LossyQueue()
         self._ended = False
         self._patient = True
         # Numbered and kept apart, so that a flood of deltas pushes out nothing else.

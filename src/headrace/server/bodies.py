@@ -75,41 +75,6 @@ class Resend(Strict):
         return commands.Send(content, key=self.idempotency_key, replaces=earlier.id, compacts=compacts)
 
 
-class Abort(Strict, tag="abort"):
-    def command(self, caller: Caller) -> commands.Abort:
-        return commands.Abort()
-
-
-class Withdraw(Strict, tag="withdraw"):
-    message_id: Id
-
-    def command(self, caller: Caller) -> commands.Withdraw:
-        return commands.Withdraw(self.message_id)
-
-
-class Rewind(Strict, tag="rewind"):
-    message_id: Id
-    files: bool = False
-
-    def command(self, caller: Caller) -> commands.Rewind:
-        return commands.Rewind(self.message_id, self.files)
-
-
-class RewindFiles(Strict, tag="rewind_files"):
-    message_id: Id
-    dry_run: bool = False
-
-    def command(self, caller: Caller) -> commands.RewindFiles:
-        return commands.RewindFiles(self.message_id, self.dry_run)
-
-
-class Rename(Strict, tag="rename"):
-    title: str
-
-    def command(self, caller: Caller) -> commands.Rename:
-        return commands.Rename(self.title)
-
-
 class Permission(Strict, tag="permission"):
     behavior: Literal["allow", "deny"]
     request_id: str = ""
@@ -140,6 +105,10 @@ class Result(Strict, tag="answer"):
         if self.error is not None:
             return _respond(caller, Answer(self.request_id, self.error, "failed"))
         return _respond(caller, Answer(self.request_id, self.result))
+
+
+def command_of(body: Message | Permission | Result | commands.Command, caller: Caller) -> commands.Command:
+    return body.command(caller) if isinstance(body, Strict) else body
 
 
 def _respond(caller: Caller, answer: Answer) -> commands.Respond:

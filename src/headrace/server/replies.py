@@ -70,7 +70,7 @@ class Dialect(ABC):
     def end(self, outcome: Outcome, error: p.SessionErrorData | None) -> None: ...
 
 
-class Reply:
+class ReplyReader:
     """Picks out one prompt's events, and of a sub-agent's only the calls that ask a question."""
 
     def __init__(self, dialect: Dialect, prompt_id: str, answered: str | None = None) -> None:
@@ -163,7 +163,7 @@ def _frames(chunks: list[Chunk]) -> bytes:
 
 
 async def _stream(
-    hub: Hub, caller: Caller, info: SessionInfo, reply: Reply, after: int
+    hub: Hub, caller: Caller, info: SessionInfo, reply: ReplyReader, after: int
 ) -> AsyncGenerator[bytes]:
     dialect = reply.dialect
     yield _frames(dialect.opening(reply.prompt_id, continued=reply.answered is not None))
@@ -210,7 +210,7 @@ async def begin(
     if info.status != "idle":
         await hub.do(info, Abort())
     sent = await hub.do(info, prompt.command(caller, client_id))
-    reply = Reply(dialect, sent["message_id"])
+    reply = ReplyReader(dialect, sent["message_id"])
     return _stream(hub, caller, await hub.store.info(info.session_id), reply, info.cursor)
 
 
@@ -240,7 +240,7 @@ async def go_on(
         with suppress(NotWaiting):
             await hub.do(info, replace(answer, request_id=question.request_id).command(caller))
     prompt, question, _ = still_open[0] if still_open else found[-1]
-    reply = Reply(dialect, prompt.data.message_id, question.request_id)
+    reply = ReplyReader(dialect, prompt.data.message_id, question.request_id)
     return _stream(hub, caller, await hub.store.info(info.session_id), reply, prompt.cursor - 1)
 
 
@@ -258,7 +258,7 @@ async def replay(
     """The reply that is under way, from its start."""
     shown = Shown([event async for event in read_events(hub.store, info, info.idle_cursor)])
     for prompt_id, event in shown.prompts.items():
-        return _stream(hub, caller, info, Reply(dialect, prompt_id), event.cursor - 1)
+        return _stream(hub, caller, info, ReplyReader(dialect, prompt_id), event.cursor - 1)
     return None
 
 

@@ -237,7 +237,7 @@ def _command(shape: Any, status: int = 200) -> Any:
             body = shape(**from_path)
         else:
             body = replace(await read_body(request, shape, hub.limits.max_body_bytes), **from_path)
-        return json_response(await hub.do(info, body.command(caller)), status)
+        return json_response(await hub.do(info, bodies.command_of(body, caller)), status)
 
     return endpoint
 
@@ -247,16 +247,16 @@ ROUTES = [
     ("GET", "/sessions", listing),
     ("GET", "/sessions/{id}", describe),
     ("DELETE", "/sessions/{id}", delete),
-    ("PATCH", "/sessions/{id}", _command(bodies.Rename)),
+    ("PATCH", "/sessions/{id}", _command(commands.Rename)),
     ("GET", "/sessions/{id}/events", events),
     ("GET", "/sessions/{id}/usage", usage),
     ("POST", "/sessions/{id}/fork", fork),
     ("POST", "/sessions/{id}/messages", _command(bodies.Message, 202)),
-    ("DELETE", "/sessions/{id}/messages/{message_id}", _command(bodies.Withdraw)),
+    ("DELETE", "/sessions/{id}/messages/{message_id}", _command(commands.Withdraw)),
     ("POST", "/sessions/{id}/messages/{message_id}/resend", resend),
-    ("POST", "/sessions/{id}/abort", _command(bodies.Abort)),
-    ("POST", "/sessions/{id}/rewind", _command(bodies.Rewind)),
-    ("POST", "/sessions/{id}/rewind_files", _command(bodies.RewindFiles)),
+    ("POST", "/sessions/{id}/abort", _command(commands.Abort)),
+    ("POST", "/sessions/{id}/rewind", _command(commands.Rewind)),
+    ("POST", "/sessions/{id}/rewind_files", _command(commands.RewindFiles)),
     ("POST", "/sessions/{id}/permissions/{request_id}", _command(bodies.Permission)),
     ("POST", "/sessions/{id}/answers/{request_id}", _command(bodies.Result)),
     ("GET", "/me", who),

@@ -12,6 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ..core.store import SessionInfo
 from ..core.tasks import stop
+from ..sessions import commands
 from ..sessions.events import SessionEvent
 from . import bodies
 from .access import batches, find
@@ -25,7 +26,7 @@ POLICY_VIOLATION = 1008
 SERVICE_RESTART = 1012
 _ANSWERS: Any = bodies.Permission | bodies.Result
 _COMMANDS: Any = (
-    bodies.Message | bodies.Abort | bodies.Withdraw | bodies.Rewind | bodies.RewindFiles | _ANSWERS
+    bodies.Message | commands.Abort | commands.Withdraw | commands.Rewind | commands.RewindFiles | _ANSWERS
 )
 
 
@@ -78,7 +79,8 @@ async def _obey(
             id = fields.pop("id", None)
             body = convert(fields, _COMMANDS)
             info = await find(hub, caller, session_id, staff_too=isinstance(body, _ANSWERS))
-            reply: dict[str, Any] = {"type": "ack", "id": id, **await hub.do(info, body.command(caller))}
+            result = await hub.do(info, bodies.command_of(body, caller))
+            reply: dict[str, Any] = {"type": "ack", "id": id, **result}
         except Exception as error:
             refusal = Refusal.of(error)
             reply = {"type": "error", "id": id, "status": refusal.status, "error": str(refusal)}

@@ -11,7 +11,11 @@ from ..messages.record import Record
 from .driver import Mode
 
 
-class Send(Record, frozen=True, tag="send"):
+class _Strict(Record, frozen=True, forbid_unknown_fields=True):
+    """The simplest commands are also what a server's callers post, and a mistyped field must not pass."""
+
+
+class Send(_Strict, frozen=True, tag="send"):
     content: str | list[UserContent]
     mode: Mode = "enqueue"
     client_id: str | None = None
@@ -22,44 +26,44 @@ class Send(Record, frozen=True, tag="send"):
     compacts: bool = False
 
 
-class Withdraw(Record, frozen=True, tag="withdraw"):
+class Withdraw(_Strict, frozen=True, tag="withdraw"):
     message_id: str
 
 
-class Abort(Record, frozen=True, tag="abort"):
+class Abort(_Strict, frozen=True, tag="abort"):
     pass
 
 
-class Respond(Record, frozen=True, tag="respond"):
+class Respond(_Strict, frozen=True, tag="respond"):
     answer: Answer
     staff: bool = True
     """Whether the sender may also answer a question that is for staff."""
 
 
-class Rewind(Record, frozen=True, tag="rewind"):
+class Rewind(_Strict, frozen=True, tag="rewind"):
     message_id: str
     files: bool = False
 
 
-class RewindFiles(Record, frozen=True, tag="rewind_files"):
+class RewindFiles(_Strict, frozen=True, tag="rewind_files"):
     message_id: str
     dry_run: bool = False
 
 
-class Rename(Record, frozen=True, tag="rename"):
+class Rename(_Strict, frozen=True, tag="rename"):
     title: str
 
 
-class SetModel(Record, frozen=True, tag="set_model"):
+class SetModel(_Strict, frozen=True, tag="set_model"):
     model: Any
     settings: dict[str, Any] = {}
 
 
-class SetPermissionMode(Record, frozen=True, tag="set_permission_mode"):
+class SetPermissionMode(_Strict, frozen=True, tag="set_permission_mode"):
     mode: PermissionMode
 
 
-class Delete(Record, frozen=True, tag="delete"):
+class Delete(_Strict, frozen=True, tag="delete"):
     pass
 
 

@@ -35,7 +35,6 @@ from ..exceptions import (
 )
 from ..messages import payloads as p
 from ..messages.parts import user_prompt_part
-from ..messages.record import Record
 from .events import SessionEvent
 from .ledger import Began, Queued, Settled, not_waiting
 from .refused import TryWithout, follows_a_request
@@ -207,7 +206,7 @@ class Driver:
         self.writer.enter(Settled([message_id], "aborted"))
         self.writer.add(p.UserMessageWithdrawnData(message_id))
         self.writer.count_waiting()
-        self._report([message_id], "aborted")
+        self._report([message_id], "aborted", withdrawn=True)
         self._changed()
 
     def withdraw_all(self) -> None:
@@ -340,19 +339,7 @@ class Driver:
             writer.enter(Settled(list(ledger.carried)))
         writer.enter(Settled(ids, outcome))
         self.recorder.update(modified=time.time())
-        self._report(
-            ids, outcome, run.error, writer.shown.main.last_message, self._reasons(outcome, run.error)
-        )
-
-    def _reasons(self, outcome: m.Outcome, error: BaseException | None) -> list[Record]:
-        reasons: list[Record] = [self.writer.describe(error)] if error else []
-        if outcome == "aborted":
-            reasons.append(p.AbortData("shutdown" if self.closing else "user_initiated"))
-        if self._listened:
-            usage = self.writer.usage
-            totals = usage.requests, usage.input_tokens, usage.output_tokens, usage.cost()
-            reasons.append(p.SessionUsageCheckpointData(*totals))
-        return reasons
+        self._report(ids, outcome, run.error, writer.shown.get(p.AssistantMessageData))
 
     def _report(
         self,
@@ -360,9 +347,18 @@ class Driver:
         outcome: m.Outcome,
         error: BaseException | None = None,
         reply: SessionEvent | None = None,
-        reasons: Sequence[Record] = (),
+        *,
+        withdrawn: bool = False,
     ) -> None:
-        self.writer.conclude(ids, outcome, *reasons)
+        if error:
+            self.writer.add(self.writer.describe(error))
+        if outcome == "aborted" and not withdrawn:
+            self.writer.add(p.AbortData("shutdown" if self.closing else "user_initiated"))
+        if self._listened and not withdrawn:
+            usage = self.writer.usage
+            totals = usage.requests, usage.input_tokens, usage.output_tokens, usage.cost()
+            self.writer.add(p.SessionUsageCheckpointData(*totals))
+        self.writer.conclude(ids, outcome)
         for id in ids:
             self.settled.append(ticket := self.tickets.pop(id))
             ticket.outcome, ticket.error, ticket.reply = outcome, error, reply
@@ -386,7 +382,7 @@ class Driver:
         self.recorder.discard()
         self.tickets = {ticket.id: ticket for ticket in self.settled} | self.tickets
         self.settled, self.ledger.active, self.ledger.waiting = [], {}, {}
-        self._report(list(self.tickets), "failed", error, reasons=self._reasons("failed", error))
+        self._report(list(self.tickets), "failed", error)
         if self.recorder.info.host:
             self.recorder.discard()
 
@@ -453,7 +449,7 @@ class Driver:
             while self.ledger.waiting:
                 writer.enter(Settled([(queued := self.ledger.next_prompt()).id], "aborted"))
                 writer.announce(queued, "queued")
-                self._report([queued.id], "aborted", reasons=self._reasons("aborted", None))
+                self._report([queued.id], "aborted")
             ending: Literal["error", "routine"] = "error" if recorder.failure else "routine"
             began = int(self._opened.timestamp() * 1000)
             writer.add(p.SessionShutdownData(ending, began, timedelta(seconds=writer.api_seconds)))

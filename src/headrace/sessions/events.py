@@ -20,6 +20,9 @@ Phase: TypeAlias = Literal[
     "setup", "user_turn", "assistant_turn", "streaming", "completion", "idle", "shutdown"
 ]
 
+AgentRef: TypeAlias = tuple[str, str | None]
+"""A sub-agent's id, and that of the call that started it."""
+
 EPHEMERAL = True
 
 

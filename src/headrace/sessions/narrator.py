@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .writer import SessionWriter
 
 
-class Reply(msgspec.Struct):
+class MessageSoFar(msgspec.Struct):
     """The current response, while its `assistant.message` is being put together."""
 
     message_id: str | None = None
@@ -39,15 +39,14 @@ class Reply(msgspec.Struct):
 
 class Narrator:
     def __init__(self, writer: SessionWriter, speaker: Speaker) -> None:
-        self._writer = writer
+        self._writer, self._shown = writer, writer.shown
         self._speaker = speaker
         self._agent = (speaker.agent_id, speaker.parent_tool_use_id) if speaker.agent_id else None
-        self._thread = writer.shown.thread(self._agent)
         self._mask = writer.mask
         self._deltas = writer.deltas
         self._counts_bytes = not writer.recorder.info.host  # A server would not send the count.
         # A turn that is open already had its message from an earlier run.
-        self.reply = Reply(told=self._thread.turn_id is not None)
+        self.reply = MessageSoFar(told=bool(self._open(p.AssistantTurnStartData)))
         self._held: list[RunRecord] = []
         """A response is stored with its `assistant.message`, and what follows it must not overtake it."""
         self._proposed: m.ChangeProposed | None = None
@@ -63,6 +62,9 @@ class Narrator:
 
     def _next_id(self) -> str:
         return self._writer.recorder.next_id()
+
+    def _open(self, kind: type, id: str | None = None) -> SessionEvent | None:
+        return self._shown.get(kind, self._speaker.agent_id, id)
 
     def _count_bytes(self) -> None:
         if self._counts_bytes:
@@ -95,7 +97,9 @@ class Narrator:
                 reply.message_id or self._start_message(), text := delta.content_delta
             )
         elif type(delta) is m.ThinkingPartDelta:
-            reply.reasoning_id = reply.reasoning_id or self._thread.request_id or self._next_id()
+            reply.reasoning_id = (
+                reply.reasoning_id or self._shown.request_id(self._speaker.agent_id) or self._next_id()
+            )
             data = p.AssistantReasoningDeltaData(reply.reasoning_id, text := delta.content_delta or "")
         elif type(delta) is m.ToolCallPartDelta and (call := reply.calls.get(index)):
             data = p.AssistantToolCallDeltaData(
@@ -113,7 +117,7 @@ class Narrator:
 
     def _start_part(self, index: int, part: m.ModelResponsePart) -> None:
         if self.reply.told:
-            self.reply = Reply(whole=self.reply.whole)  # A processor held this back past its turn.
+            self.reply = MessageSoFar(whole=self.reply.whole)  # A processor held this back past its turn.
         if not self._deltas:
             return
         text = text_of(part)
@@ -157,7 +161,7 @@ class Narrator:
         return call.args_as_dict() if call else None
 
     def _tool_start(self, tool_call_id: str, name: str) -> None:
-        if tool_call_id not in self._thread.started:
+        if not self._open(p.ToolExecutionStartData, tool_call_id):
             server = self._writer.mcp_server_of(name)
             self._add(p.ToolExecutionStartData(tool_call_id, name, self._arguments(tool_call_id), server))
 
@@ -209,7 +213,7 @@ class Narrator:
                 self._end_part(part)
             case m.TurnStart(turn, length):
                 self._tell_reply()
-                self.reply = Reply()
+                self.reply = MessageSoFar()
                 self._add(p.AssistantTurnStartData(str(turn)))
                 return p.SessionUsageInfoData(self._writer.token_limit, self._context_tokens, length)
             case m.ModelCallStart(turn, model):
@@ -228,12 +232,12 @@ class Narrator:
             case m.ToolStart(tool_call_id) if call := self._speaker.calls.get(tool_call_id):
                 self._tool_start(tool_call_id, call.tool_name)
             case m.PermissionRequested() | m.ResultRequested() if (
-                event.request_id not in self._thread.questions
+                event.request_id not in self._shown.questions()
             ):
                 return self._question(event)
-            case m.PermissionCompleted(id, _, outcome, by) if asked := self._thread.questions.get(id):
+            case m.PermissionCompleted(id, _, outcome, by) if asked := self._shown.questions().get(id):
                 return question_end(asked, outcome, by)
-            case m.ResultReceived(id, by) if asked := self._thread.questions.get(id):
+            case m.ResultReceived(id, by) if asked := self._shown.questions().get(id):
                 return question_end(asked, by=by)
             case m.PromptSteered(prompt):
                 self._writer.announce(self._writer.ledger.active[prompt.id or ""], "steering")
@@ -254,8 +258,9 @@ class Narrator:
                 return p.SkillInvokedData(name, path)
             case m.TurnEnd():
                 self._end_reply()
-                return p.AssistantTurnEndData(self._thread.turn_id) if self._thread.turn_id else None
-            case m.SubagentStart(_, call_id, name, description) if not self._thread.subagent:
+                if begun := self._open(p.AssistantTurnStartData):
+                    return p.AssistantTurnEndData(begun.data.turn_id)
+            case m.SubagentStart(_, call_id, name, description) if not self._open(p.SubagentStartedData):
                 return p.SubagentStartedData(call_id, name, name, self._mask(description))
             case m.RunEnd(outcome):
                 if not self._agent:
@@ -301,7 +306,7 @@ class Narrator:
         return m.FileChange(self._mask(change.path), change.kind, self._mask(change.diff))
 
     def _retraction(self, reason: str) -> Record | None:
-        reply, self.reply = self.reply, Reply()
+        reply, self.reply = self.reply, MessageSoFar()
         if reply.message_id or reply.reasoning_id or reply.calls:
             return p.AssistantMessageRetractedData(reply.message_id, reply.reasoning_id, self._mask(reason))
         return None

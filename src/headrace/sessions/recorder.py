@@ -14,9 +14,8 @@ from ..core.store import SessionInfo, Store
 from ..core.tasks import Signal, join, to_the_end
 from ..exceptions import StoreError
 from ..messages.record import Record
-from .events import TYPE_OF, SessionEvent, SessionEventType, uuid_text
+from .events import TYPE_OF, AgentRef, SessionEvent, SessionEventType, uuid_text
 from .ledger import SessionRecord
-from .shown import AgentRef
 from .stored import id_base, to_entries
 
 MAX_UNSAVED = 8192

@@ -36,7 +36,7 @@ def take_over(writer: SessionWriter) -> bool:
             writer.abandon("failed", TOO_OFTEN, with_the_queue=False)
         elif ledger.active:
             writer.enter(TakenOver(counts))
-    writer.take_back_cut_output()
+    writer.close_loose_ends(resuming=True)
     return True
 
 

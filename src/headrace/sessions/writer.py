@@ -11,22 +11,22 @@ from msgspec.structs import replace
 
 from .. import messages as m
 from ..capabilities.permissions.legibility import ILLEGIBLE, is_legible
-from ..core.journal import Answer, Asked, CallStarted, Journal, RunRecord, Step, interrupted
+from ..core.journal import Answer, Asked, CallStarted, RunRecord, Step
 from ..core.stream import RawParts
 from ..core.usage import RunUsage
 from ..exceptions import HeadraceError, ModelError
 from ..messages import payloads as p
 from ..messages.record import Record, well_formed
 from .attachments import as_typed
-from .events import SessionEvent
+from .events import AgentRef, SessionEvent
 from .ledger import Ledger, OfChild, Queued, SessionRecord, Settled
-from .narrator import Narrator, question_end, tool_completion
+from .loose_ends import ending_of
+from .narrator import Narrator
 from .recorder import Recorder
-from .shown import AgentRef, Shown, Thread
+from .shown import Shown
 from .view import Passage, Speaker, View
 
 TITLE_LENGTH = 80
-INTERRUPTED = "It was interrupted."
 
 
 class SessionWriter:
@@ -107,10 +107,8 @@ class SessionWriter:
             return p.SessionErrorData(kind, message, error.status_code, error.request_id)
         return p.SessionErrorData(kind, message)
 
-    def conclude(self, ids: list[str], outcome: m.Outcome, *reasons: Record) -> None:
+    def conclude(self, ids: list[str], outcome: m.Outcome) -> None:
         """These prompts' one outcome. If no other is left, the session is idle."""
-        for reason in reasons:
-            self.add(reason)
         self.add(p.AssistantIdleData(ids, outcome, outcome == "aborted"))
         if not self.ledger.pending:
             idle = self.add(p.SessionIdleData(aborted=outcome == "aborted"))
@@ -118,8 +116,8 @@ class SessionWriter:
 
     def abandon(self, outcome: m.Outcome, reason: Record, *, with_the_queue: bool = True) -> None:
         """End the prompts that another process left, without running anything."""
-        ledger, cut = self.ledger, self.shown.main
-        text = "".join(cut.text) if cut.message_id else ""
+        ledger, cut = self.ledger, self.shown.get(p.AssistantMessageStartData)
+        text = cut and "".join(self.shown.texts[cut.data.message_id])
         if text and ledger.entered and isinstance(ledger.journal.messages[-1], m.ModelRequest):
             self.enter(m.ModelResponse([m.TextPart(text)], state="interrupted"))
         self.close_loose_ends()
@@ -134,7 +132,8 @@ class SessionWriter:
                 self.announce(queued, "queued")
         if self.shown.prompts:
             self.add(p.SessionBackgroundTasksChangedData([]))
-            self.conclude(list(self.shown.prompts), outcome, reason)
+            self.add(reason)
+            self.conclude(list(self.shown.prompts), outcome)
         self.recorder.update(status="running" if ledger.pending else "idle", questions={})
 
     # What it waits for.
@@ -193,64 +192,13 @@ class SessionWriter:
         if task.status != "running":
             del self._tasks[task.task_id]
 
-    # What a run left open.
-
-    def close_loose_ends(self, shown: Shown | None = None, of_call: str | None = None) -> None:
-        """Of the whole run, or only of one call's sub-agents."""
-        for thread in reversed(list((shown or self.shown).threads.values())):
-            if of_call is None or (thread.agent and thread.agent[1] == of_call):
-                self._close(thread, self._journal_of(thread))
-
-    def take_back_cut_output(self) -> None:
-        """Before a run goes on: a reply that was cut will be asked for again, and open calls stay open."""
-        for thread in reversed(list(self.shown.threads.values())):
-            journal = self._journal_of(thread)
-            if thread.request_id or thread.message_id:
-                reason = "The process that was writing this reply stopped."
-                self.add(
-                    p.AssistantMessageRetractedData(thread.message_id, thread.request_id, reason),
-                    thread.agent,
-                )
-            self._close(thread, journal, going_on=journal is not None)
-
-    def _journal_of(self, thread: Thread) -> Journal | None:
-        journal = self.ledger.journal
-        return journal.of_agent(thread.agent[0]) if thread.agent else journal
-
-    def _close(self, thread: Thread, journal: Journal | None, *, going_on: bool = False) -> None:
-        def add(data: Record) -> None:
-            self.add(data, thread.agent)
-
-        def stays(call_id: str) -> bool:
-            return bool(going_on and journal and journal.call(call_id))
-
-        if thread.message_id:
-            add(p.AssistantMessageData(thread.message_id, "".join(thread.text), finish_reason="interrupted"))
-        for invocation_id, hook_type in list(thread.hooks.items()):
-            add(p.HookEndData(invocation_id, hook_type, False, p.ErrorDetail(INTERRUPTED)))
-        for question in list(thread.questions.values()):
-            if not stays(question.data.tool_call_id):
-                add(question_end(question))
-        for call_id, name in list(thread.calls.items()):
-            if not stays(call_id):
-                if call_id not in thread.started:
-                    add(p.ToolExecutionStartData(call_id, name))
-                add(tool_completion(_unshown_result(journal, m.ToolCallPart(name, None, call_id))))
-        if thread.turn_id and not (going_on and journal and journal.calls):
-            add(p.AssistantTurnEndData(thread.turn_id))
-        if (child := thread.subagent) and not going_on:
-            add(p.SubagentFailedData(child.tool_call_id, child.agent_name, child.agent_name, INTERRUPTED))
-
-
-def _unshown_result(journal: Journal | None, call: m.ToolCallPart) -> m.ToolReturnPart:
-    """How the call ended, without content that has not passed the processors."""
-    if journal and (open := journal.call(call.tool_call_id)):
-        return open.cut_short()
-    for message in reversed(journal.history() if journal else ()):
-        for part in message.parts:
-            if isinstance(part, m.ToolReturnPart) and part.tool_call_id == call.tool_call_id:
-                hidden = "[Not shown: the run was stopped.]"
-                return part if part.outcome == "interrupted" else replace(part, content=hidden)
-        if isinstance(message, m.ModelResponse):
-            break
-    return interrupted(call)
+    def close_loose_ends(
+        self, shown: Shown | None = None, of_call: str | None = None, *, resuming: bool = False
+    ) -> None:
+        """The latest first. Of the whole run, or only of one call's sub-agents."""
+        shown, main = shown or self.shown, self.ledger.journal
+        for key, begun in reversed([*shown.open.items()]):
+            if key in shown.open and of_call in (None, begun.parent_tool_use_id):
+                agent = (begun.agent_id, begun.parent_tool_use_id) if begun.agent_id else None
+                for data in ending_of(begun, shown, main.of_agent(agent[0]) if agent else main, resuming):
+                    self.add(data, agent)

@@ -115,7 +115,7 @@ def _find(text: str, old: str, every: bool) -> list[tuple[int, int]]:
     return [(in_text(start), in_text(start + len(old))) for start in starts]
 
 
-class Draft:
+class Revision:
     """What a call would make of a file as it is now. It reads the disk, so it is made in a thread."""
 
     def __init__(self, ctx: RunContext[Any], request: _Write | _Edit) -> None:
@@ -153,13 +153,13 @@ class Draft:
         )
 
 
-async def propose(ctx: RunContext[Any], call: ToolCall) -> Draft:
+async def propose(ctx: RunContext[Any], call: ToolCall) -> Revision:
     """For a call that someone is asked about. If they approve, it changes the file as it is now, or none."""
     arguments = call.take_arguments()
     request = _Write(**arguments) if call.tool is WRITE else _Edit(**arguments)
     basis = None
     try:
-        draft = await in_thread(Draft, ctx, request)
+        draft = await in_thread(Revision, ctx, request)
         basis = draft.basis
     except OSError as error:
         raise call_error(ctx, error, request.file_path) from None
@@ -181,9 +181,9 @@ def _fingerprint(value: object) -> str:
 async def _carry_out(ctx: RunContext[Any], request: _Write | _Edit) -> str:
     proposed = ctx.conversation.journal.notes.get(_proposal_key(ctx), {}) if ctx.tool_call_approved else {}
 
-    def work() -> tuple[Draft, FileChanged, SeenFile]:
+    def work() -> tuple[Revision, FileChanged, SeenFile]:
         with changing:
-            draft = Draft(ctx, request)
+            draft = Revision(ctx, request)
             if proposed and proposed.get(_fingerprint(request), draft.basis) != draft.basis:
                 raise ToolError(
                     f"{request.file_path} changed while this call waited for approval, so it was left as it "

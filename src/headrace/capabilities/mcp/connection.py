@@ -22,7 +22,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from ...core.tasks import Signal
-from .elicitation import Call, elicit
+from .elicitation import ToolExchange, elicit
 from .exchange import CURRENT, Exchange, Silent, waiting_for_a_person
 from .listing import Listing, read_listing
 from .mending import mend_answer
@@ -54,7 +54,7 @@ class Connection:
         """With `probes`, it first asks whether the server speaks the protocol that has no handshake."""
         self.name = name
         self.settings = settings
-        self.calls: list[Call] = []
+        self.calls: list[ToolExchange] = []
         self.is_open = self.shook_hands = False
         self.problem: Problem | None = None
         """Why it is lost. It then takes no new calls."""
@@ -93,7 +93,7 @@ class Connection:
         self._scope.cancel()  # `Task.cancel` would cut short the package's shutdown of the process.
         return self.task
 
-    def end_call(self, call: Call) -> None:
+    def end_call(self, call: ToolExchange) -> None:
         self.calls.remove(call)
         if self.problem:
             self.lose(self.problem)

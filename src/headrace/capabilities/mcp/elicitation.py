@@ -17,7 +17,7 @@ from .forms import fill_in
 logger = logging.getLogger("headrace")
 
 
-class Call(Exchange):
+class ToolExchange(Exchange):
     """An exchange for a tool call, which can report progress and ask the call's user."""
 
     def __init__(self, seconds: float, ctx: RunContext[Any]) -> None:
@@ -66,12 +66,12 @@ class Call(Exchange):
 
 
 async def elicit(
-    server: str, under_way: list[Call], context: object, params: types.ElicitRequestParams
+    server: str, under_way: list[ToolExchange], context: object, params: types.ElicitRequestParams
 ) -> types.ElicitResult:
     # Over stdio, the protocol with a handshake does not say which call a request belongs to.
     current = CURRENT.get()
     # A call that is not asking yet comes first, as two questions at once are most likely for two calls.
-    calls = [current] if isinstance(current, Call) else sorted(under_way, key=Call.is_asking)
+    calls = [current] if isinstance(current, ToolExchange) else sorted(under_way, key=ToolExchange.is_asking)
     if len({run_of(call.ctx).root.conversation for call in calls}) > 1:
         logger.warning(
             "The MCP server %r asked a question during the calls of several conversations.", server

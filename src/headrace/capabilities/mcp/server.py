@@ -16,7 +16,7 @@ from ...core.context import RunContext
 from ...core.tasks import Signal, join
 from ...exceptions import ToolError
 from .connection import Connection
-from .elicitation import Call
+from .elicitation import ToolExchange
 from .exchange import Silent
 from .listing import Listing
 from .problems import CLOSED, Problem, problem_of
@@ -125,7 +125,9 @@ class Server:
         await connection.opened()
         return connection
 
-    async def request(self, ctx: RunContext[object], send: Callable[[mcp.Client, Call], Awaitable[T]]) -> T:
+    async def request(
+        self, ctx: RunContext[object], send: Callable[[mcp.Client, ToolExchange], Awaitable[T]]
+    ) -> T:
         """Raises `ToolError` for whatever goes wrong with the server."""
         may_resend = True
         while True:
@@ -133,7 +135,7 @@ class Server:
                 await self.ready()
             if not (connection := self._connection):
                 raise self._failure(ctx, f"is not connected, so the call was not made. {self.error or ''}")
-            connection.calls.append(call := Call(self.settings.call_timeout, ctx))
+            connection.calls.append(call := ToolExchange(self.settings.call_timeout, ctx))
             try:
                 with call.timed():
                     result = await send(connection.client, call)

@@ -14,7 +14,7 @@ from ...core.context import RunContext
 from ...core.tool import Tool
 from ...exceptions import ToolError
 from ...messages import BinaryContent
-from .elicitation import Call
+from .elicitation import ToolExchange
 from .naming import CheckedByServer, tool_names
 from .results import cut, read_content
 from .server import Server
@@ -87,22 +87,26 @@ def _tool(name: str, offer: _Offer) -> Tool:
 
 
 class _Result(msgspec.Struct):
-    call: Call
+    call: ToolExchange
     text: str
     files: list[BinaryContent] = []
     is_error: bool = False
 
 
-async def _call_tool(name: str, arguments: dict[str, Any], client: mcp.Client, call: Call) -> _Result:
+async def _call_tool(name: str, arguments: dict[str, Any], client: mcp.Client, call: ToolExchange) -> _Result:
     result = await client.call_tool(name, arguments, progress_callback=call.report_progress)
     return _Result(call, *read_content(result.content, result.structured_content), result.is_error)
 
 
-async def _read_resource(_: str, arguments: dict[str, Any], client: mcp.Client, call: Call) -> _Result:
+async def _read_resource(
+    _: str, arguments: dict[str, Any], client: mcp.Client, call: ToolExchange
+) -> _Result:
     return _Result(call, *read_content((await client.read_resource(arguments["uri"])).contents))
 
 
-async def _list_resources(_: str, arguments: dict[str, Any], client: mcp.Client, call: Call) -> _Result:
+async def _list_resources(
+    _: str, arguments: dict[str, Any], client: mcp.Client, call: ToolExchange
+) -> _Result:
     """A page of each kind. Our cursor is the server's, after the name of the kind that it is for."""
     wanted, _, cursor = arguments.get("cursor", "").partition(":")
     kinds: dict[str, Callable[..., Awaitable[Any]]] = {

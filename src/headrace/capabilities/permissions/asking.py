@@ -25,7 +25,7 @@ from ...messages.record import to_plain
 from ...tools import BUILTINS
 from ...tools.builtin import BuiltinTool
 from ...tools.cutting import Cutter
-from ...tools.edit import EDIT, WRITE, Draft, propose
+from ...tools.edit import EDIT, WRITE, Revision, propose
 from ...tools.paths import as_written
 from ...tools.read import READ
 from ..masking import Masker
@@ -176,7 +176,7 @@ class PermissionCheck:
             )
         questions.conclude(run, open)
 
-    async def _draft(self, *, must_succeed: bool) -> Draft | None:
+    async def _draft(self, *, must_succeed: bool) -> Revision | None:
         """What Write or Edit would do, if that may be shown. Nobody is asked about a call that fails."""
         call = self._call
         if call.tool not in (WRITE, EDIT) or self._ctx.in_durable_context:
