@@ -29,11 +29,11 @@ def _own_id(caller: Caller, chat_id: str) -> str:
 async def find(hub: Hub, caller: Caller, id: str, *, staff_too: bool = False) -> SessionInfo:
     """Another user's session looks like none. For staff it comes before a chat of their own of that name."""
     with suppress(SessionNotFound):
-        info = await hub.store.info(id)
+        info = await hub.info(id)
         if info.user == caller.user or (staff_too and caller.staff and info.user is not None):
             return info
     with suppress(SessionNotFound):
-        if (own := await hub.store.info(_own_id(caller, id))).user == caller.user:
+        if (own := await hub.info(_own_id(caller, id))).user == caller.user:
             return own
     raise not_found(id)
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 TAIL = 128
 SHARED_BATCHES = 8
+# Viewers that join together need the same few stored events. A long page is not worth its memory.
+SHORT_PAGE = 16
 # A viewer that stalls holds on to its batch, so one has only so many of the events that can be huge.
 LARGE_IN_A_BATCH = 4
 _LARGE = frozenset([p.UserMessageData, p.AssistantMessageData, p.ToolExecutionCompleteData])
@@ -78,7 +80,7 @@ class Feed:
         while not (batch := self._shared.get(after)):
             if after < (known := self._cursor):
                 if not self._in_tail(after) and (events := await self._read_store(after)):
-                    return Batch(events)
+                    return self._share(after, events) if len(events) <= SHORT_PAGE else Batch(events)
                 if known != self._cursor:
                     continue
                 if events := self._tail[bisect_right(self._tail, after, key=_cursor) :]:

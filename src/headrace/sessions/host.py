@@ -79,6 +79,11 @@ class Host:
         live = self.sessions.get(session_id)
         return live if live and not live.driver.closing else None
 
+    async def info(self, session_id: str) -> SessionInfo:
+        """Only its holder writes to a session, so the store need not be asked about one that is open here."""
+        live = self.open(session_id)
+        return live.driver.recorder.stored if live else await self.store.info(session_id)
+
     async def unload(self, session_id: str) -> None:
         if live := self.sessions.get(session_id):
             await live.close()

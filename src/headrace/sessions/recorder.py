@@ -39,6 +39,8 @@ class Recorder:
         self.store = store
         self.found = info
         """The session as it was when it was claimed."""
+        self.stored = info
+        """As it is in the store."""
         self.info = replace(info, closed=False)
         self.cursor = info.cursor if info.closed else info.cursor + CRASH_GAP
         self.due = False
@@ -115,7 +117,8 @@ class Recorder:
         self.update(cursor=self.cursor)
         try:
             records = [*map(msgspec.json.encode, history)]
-            await self.store.append(self.info, to_entries(events, self._base), records)
+            await self.store.append(info := self.info, to_entries(events, self._base), records)
+            self.stored = info
         except Exception as error:
             self.failure = error if isinstance(error, StoreError) else StoreError(f"Cannot store: {error!r}")
         finally:
