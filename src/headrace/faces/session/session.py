@@ -97,7 +97,8 @@ class Session:
         """The next events above a cursor, once there are any. A reader that lags gets deltas merged."""
         self._feed = self._feed or self._host.feed(self._driver.recorder.info)
         batch = await self._feed.read(after, self._live.task.done)
-        return list(batch.events) if batch else []
+        last = self.cursor  # What follows is from a later opening of the session.
+        return [event for event in batch.events if event.cursor <= last] if batch else []
 
     async def get_events(self) -> list[SessionEvent]:
         """The whole stored conversation, without ephemeral events and those that a rewind took back."""
