@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from ..exceptions import RunCancelled
-from ..messages import AgentStreamEvent, ModelRequest, RunEnd
+from ..messages import AgentStreamEvent, ModelRequest, RunEnd, RunOutcome
 from .capability import AnyCapability, open_capabilities, using
 from .chain import StageBody
 from .context import RunContext
@@ -29,6 +29,8 @@ class Runner:
     """A face builds one, calls `start`, and reads the run's log until `RunEnd`."""
 
     task: asyncio.Task[Any]
+    outcome: RunOutcome | None = None
+    """Once `RunEnd` is on the log."""
 
     def __init__(
         self,
@@ -41,7 +43,7 @@ class Runner:
         self._opened = opened
         self._steps = steps
         self._lifetime = run.lifetime
-        self.error_was_raised = self._concluded = self._abandoned = False
+        self.error_was_raised = self._abandoned = False
 
     def start(self) -> None:
         self.task = asyncio.create_task(self._live(), name=f"headrace-run-{self.run.id[:8]}")
@@ -144,9 +146,9 @@ class Runner:
             raise error
 
     def _conclude(self, _: object) -> None:
-        if not self._concluded:
-            self._concluded = True
-            self.run.stream.log.append(RunEnd(self._lifetime.end()))
+        if not self.outcome:
+            self.outcome = self._lifetime.end()
+            self.run.stream.log.append(RunEnd(self.outcome))
 
     async def _prepare(self) -> None:
         run, config, conversation = self.run, self.run.config, self.run.conversation

@@ -326,8 +326,9 @@ class Driver:
             self.recorder.failure = StoreError(f"An event could not be recorded: {error!r}")
             self.recorder.failure.__cause__ = error
             return []
-        if self.runner and (outcome := self.writer.run_outcome) and outcome != "paused":
-            self._conclude(self.runner.run, outcome)
+        # A batch is all that was on the log, so it had the `RunEnd` of a runner that has an outcome.
+        if (runner := self.runner) and runner.outcome and runner.outcome != "paused":
+            self._conclude(runner.run, runner.outcome)
         return passages
 
     def _conclude(self, run: Run, outcome: m.Outcome) -> None:
@@ -408,9 +409,8 @@ class Driver:
         return [] if self._closed.cancelled() else self._closed.result()
 
     async def release_connections(self) -> None:
-        if self.runner:
-            await self.runner.release_connections()
-        elif self._last_model:
+        """After `close`."""
+        if self._last_model:
             await self._last_model.release()
 
     def _drop_runner(self) -> None:

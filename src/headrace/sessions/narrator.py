@@ -79,12 +79,10 @@ class Narrator:
                 continue
             if self.reply.size > counted:
                 self._count_bytes()
-            if (
-                data := self._lifecycle(event)
-                if isinstance(event, m.LifecycleEvent)
-                else self._content(event)
-            ):
-                self._add(data)
+            if isinstance(event, m.LifecycleEvent):
+                self._lifecycle(event)
+            else:
+                self._content(event)
             counted = self.reply.size
         if self.reply.size > counted:
             self._count_bytes()
@@ -165,7 +163,7 @@ class Narrator:
             server = self._writer.mcp_server_of(name)
             self._add(p.ToolExecutionStartData(tool_call_id, name, self._arguments(tool_call_id), server))
 
-    def _content(self, event: m.AgentStreamEvent) -> Record | None:
+    def _content(self, event: m.AgentStreamEvent) -> None:
         match event:
             case m.PartStartEvent(index, part):
                 self._start_part(index, part)
@@ -178,30 +176,31 @@ class Narrator:
             case m.OutputToolCallEvent(call):
                 self.reply.texts += ["\n\n" if self.reply.texts else "", call.args_as_json_str()]
             case m.ModelResponseRejectedEvent(reason=reason):
-                return self._retraction(reason)
+                self._retract(reason)
             case m.FunctionToolResultEvent(result):
                 self._tell_reply()
                 self._tool_start(result.tool_call_id, result.tool_name)
                 self._tool_calls += 1
-                return tool_completion(result, self._writer.mcp_server_of(result.tool_name))
+                self._add(tool_completion(result, self._writer.mcp_server_of(result.tool_name)))
             case m.ToolOutputEvent(tool_call_id, output):
-                return p.ToolExecutionPartialResultData(tool_call_id, output)
+                self._add(p.ToolExecutionPartialResultData(tool_call_id, output))
             case m.ToolProgressEvent(tool_call_id, message):
-                return p.ToolExecutionProgressData(tool_call_id, message)
+                self._add(p.ToolExecutionProgressData(tool_call_id, message))
             case m.CompactionStartEvent():
                 self._tokens_before_compaction = event.tokens_before
-                return p.SessionCompactionStartData(event.reason, event.tokens_before)
+                self._add(p.SessionCompactionStartData(event.reason, event.tokens_before))
             case m.CompactionEndEvent(summary, removed, tokens_after, error):
                 before, self._context_tokens = self._tokens_before_compaction, tokens_after
                 self.reply.whole = False  # The summary's request was for no message.
-                return p.SessionCompactionCompleteData(
-                    error is None, error, before, tokens_after, removed, summary
+                self._add(
+                    p.SessionCompactionCompleteData(
+                        error is None, error, before, tokens_after, removed, summary
+                    )
                 )
             case m.CustomEvent():
-                return p.SessionCustomData(event.name, to_plain(event.to_payload()), event.tool_call_id)
-        return None
+                self._add(p.SessionCustomData(event.name, to_plain(event.to_payload()), event.tool_call_id))
 
-    def _lifecycle(self, event: m.LifecycleEvent) -> Record | None:
+    def _lifecycle(self, event: m.LifecycleEvent) -> None:
         match event:
             case Journaled(record):
                 if self._held or isinstance(record, m.ModelResponse):
@@ -215,18 +214,20 @@ class Narrator:
                 self._tell_reply()
                 self.reply = MessageSoFar()
                 self._add(p.AssistantTurnStartData(str(turn)))
-                return p.SessionUsageInfoData(self._writer.token_limit, self._context_tokens, length)
+                self._add(p.SessionUsageInfoData(self._writer.token_limit, self._context_tokens, length))
             case m.ModelCallStart(turn, model):
                 self.reply.whole = False
-                return p.ModelCallStartData(str(turn), model)
+                self._add(p.ModelCallStartData(str(turn), model))
             case m.ModelCallRetry(model, attempt, retries, delay, error, status):
-                return p.ModelCallRetryData(
-                    model, attempt, retries, timedelta(seconds=delay), self._mask(error), status
+                self._add(
+                    p.ModelCallRetryData(
+                        model, attempt, retries, timedelta(seconds=delay), self._mask(error), status
+                    )
                 )
             case m.ModelCallEnd():
-                return self._usage(event)
+                self._add(self._usage(event))
             case m.Retracted(reason):
-                return self._retraction(reason)
+                self._retract(reason)
             case m.ToolsStart():
                 self._end_reply()
             case m.ToolStart(tool_call_id) if call := self._speaker.calls.get(tool_call_id):
@@ -234,41 +235,38 @@ class Narrator:
             case m.PermissionRequested() | m.ResultRequested() if (
                 event.request_id not in self._shown.questions()
             ):
-                return self._question(event)
+                self._add(self._question(event))
             case m.PermissionCompleted(id, _, outcome, by) if asked := self._shown.questions().get(id):
-                return question_end(asked, outcome, by)
+                self._add(question_end(asked, outcome, by))
             case m.ResultReceived(id, by) if asked := self._shown.questions().get(id):
-                return question_end(asked, by=by)
+                self._add(question_end(asked, by=by))
             case m.PromptSteered(prompt):
                 self._writer.announce(self._writer.ledger.active[prompt.id or ""], "steering")
             case m.ChangeProposed():
                 self._proposed = event
             case m.ToolsChanged(model, tools):
-                return p.SessionToolsUpdatedData(model, tools)
+                self._add(p.SessionToolsUpdatedData(model, tools))
             case m.McpStatusChanged(name, status, problem):
-                return p.SessionMcpServerStatusChangedData(name, status, problem and self._mask(problem))
+                self._add(p.SessionMcpServerStatusChangedData(name, status, problem and self._mask(problem)))
             case m.TaskChanged():
                 self._writer.task_changed(event)
             case m.HookStart(id, hook_type, tool_call_id):
-                return p.HookStartData(id, hook_type, tool_call_id)
+                self._add(p.HookStartData(id, hook_type, tool_call_id))
             case m.HookEnd(id, hook_type, problem):
                 detail = None if problem is None else p.ErrorDetail(self._mask(problem))
-                return p.HookEndData(id, hook_type, problem is None, detail)
+                self._add(p.HookEndData(id, hook_type, problem is None, detail))
             case m.SkillInvoked(name, path):
-                return p.SkillInvokedData(name, path)
+                self._add(p.SkillInvokedData(name, path))
             case m.TurnEnd():
                 self._end_reply()
                 if begun := self._open(p.AssistantTurnStartData):
-                    return p.AssistantTurnEndData(begun.data.turn_id)
+                    self._add(p.AssistantTurnEndData(begun.data.turn_id))
             case m.SubagentStart(_, call_id, name, description) if not self._open(p.SubagentStartedData):
-                return p.SubagentStartedData(call_id, name, name, self._mask(description))
-            case m.RunEnd(outcome):
-                if not self._agent:
-                    self._writer.run_outcome = outcome
-                if outcome != "paused":
-                    self._end_reply()
-                    return self._subagent_end(outcome)
-        return None
+                self._add(p.SubagentStartedData(call_id, name, name, self._mask(description)))
+            case m.RunEnd(outcome) if outcome != "paused":
+                self._end_reply()
+                if start := self._speaker.start:
+                    self._add(self._subagent_end(start, outcome))
 
     def _end_reply(self) -> None:
         self._tell_reply()
@@ -305,11 +303,12 @@ class Narrator:
         change = proposed.change
         return m.FileChange(self._mask(change.path), change.kind, self._mask(change.diff))
 
-    def _retraction(self, reason: str) -> Record | None:
+    def _retract(self, reason: str) -> None:
         reply, self.reply = self.reply, MessageSoFar()
         if reply.message_id or reply.reasoning_id or reply.calls:
-            return p.AssistantMessageRetractedData(reply.message_id, reply.reasoning_id, self._mask(reason))
-        return None
+            self._add(
+                p.AssistantMessageRetractedData(reply.message_id, reply.reasoning_id, self._mask(reason))
+            )
 
     def _usage(self, event: m.ModelCallEnd) -> Record:
         self.reply.whole, self.reply.finish_reason = not event.cut_short, event.finish_reason
@@ -327,9 +326,7 @@ class Narrator:
             time_to_first_token=None if waited is None else timedelta(seconds=waited),
         )
 
-    def _subagent_end(self, outcome: m.Outcome) -> Record | None:
-        if not (start := self._speaker.start):
-            return None
+    def _subagent_end(self, start: m.SubagentStart, outcome: m.Outcome) -> Record:
         if outcome != "finished":
             problem = "It was stopped." if outcome == "aborted" else "It failed. The call's result says why."
             return p.SubagentFailedData(start.parent_tool_use_id, start.name, start.name, problem)

@@ -169,7 +169,6 @@ class SessionWriter:
     def begin_run(self, raw_parts: RawParts, token_limit: int | None = None) -> None:
         self._view = View(raw_parts)
         self.token_limit = token_limit
-        self.run_outcome: m.RunOutcome | None = None
         self.narrator = Narrator(self, self._view.main)
         self._narrators: dict[Speaker, Narrator] = {self._view.main: self.narrator}
 
