@@ -28,14 +28,13 @@ _UNNAMED = "(unnamed) "
 
 
 class ServedAgent(msgspec.Struct):
+    """The agent as one user has it."""
+
     agent: Agent[Any, Any] | None
     options: AgentOptions
     identity: str
-    builtin_approver: BuiltinApprover
-
-    def approver_for(self, user: str | None) -> Answerer | None:
-        """Who may approve a built-in tool in this user's session."""
-        return "user" if user is None else None if self.builtin_approver == "owner" else self.builtin_approver
+    builtin_approver: Answerer | None
+    """Who may approve a built-in tool in this user's sessions."""
 
     def has_run(self, info: SessionInfo) -> bool:
         """Whether the session is this agent's. An unnamed one is still itself if one thing has changed."""
@@ -47,21 +46,16 @@ class ServedAgent(msgspec.Struct):
         return tools == tools_now or ({*tools} < {*tools_now} and told != _digest([]))
 
     async def open(
-        self,
-        store: Store,
-        user: str | None,
-        chat_id: str | None = None,
-        host: str | None = None,
-        **options: Any,
+        self, store: Store, chat_id: str | None = None, host: str | None = None, **options: Any
     ) -> Driver:
         return await open_session(
             store,
-            overlay(self.options, {"user": user, **options}),
+            overlay(self.options, options),
             listened=True,
             host=host or self.identity,
             chat_id=chat_id,
             agent=self.agent,
-            builtin_approver=self.approver_for(user),
+            builtin_approver=self.builtin_approver,
             deps_type=self.agent and self.agent.deps_type,
         )
 
@@ -75,23 +69,20 @@ class Agents:
     ) -> None:
         if builtin_approver not in ("owner", "staff", "user"):
             raise UserError(f"builtin_approver must be 'owner', 'staff' or 'user', not {builtin_approver!r}")
+        if not (source is None or isinstance(source, Agent) or callable(source)):
+            raise UserError(f"Give Server an Agent, or a function from a user's id to one, not {source!r}")
+        self._source = source
         self._options = options
-        self._builtin_approver = builtin_approver
-        self._factory: AgentFor | None = None
-        if source is not None and not isinstance(source, Agent):
-            if not callable(source):
-                raise UserError(
-                    f"Give Server an Agent, or a function from a user's id to one, not {source!r}"
-                )
-            self._factory, source = source, None
-        self._agent = source
+        self._users_approver = None if builtin_approver == "owner" else builtin_approver
         # A mistake shows at start-up, and not to the first caller.
-        self.store = open_store(self._served(source, None).options.store)
+        self.store = open_store(
+            self._served(source if isinstance(source, Agent) else None, None).options.store
+        )
 
     async def for_user(self, user: str | None) -> ServedAgent:
-        if not self._factory:
-            return self._served(self._agent, user)
-        if not isinstance(agent := await without_blocking(self._factory, user), Agent):
+        if self._source is None or isinstance(self._source, Agent):
+            return self._served(self._source, user)
+        if not isinstance(agent := await without_blocking(self._source, user), Agent):
             raise TypeError(f"The function that Server was given must return an Agent, not {agent!r}")
         if agent.options.store is not None and self._options.get("store") is None:
             raise UserError(
@@ -105,16 +96,19 @@ class Agents:
         if any([*one_session, options.resume_session_at, options.user]):
             raise UserError("A server has many sessions, so it takes no option that names one, or its user.")
         waits = options.wait_for_answers is not False
-        options = overlay(options, {"include_partial_messages": True, "wait_for_answers": waits})
+        options = overlay(
+            options, {"user": user, "include_partial_messages": True, "wait_for_answers": waits}
+        )
         if user is not None and options.builtin_tools is None and options.cwd is None:
             options.builtin_tools = False  # They would read the server's own folder to anyone who signs in.
-        return ServedAgent(agent, options, self._identity(assemble(options)), self._builtin_approver)
+        approver: Answerer | None = "user" if user is None else self._users_approver
+        return ServedAgent(agent, options, self._identity(assemble(options)), approver)
 
     def _identity(self, config: RunConfig) -> str:
         """Its name. Without one, whatever is likeliest to tell it from others and to outlast a deploy."""
         if config.name != DEFAULTS["name"]:
             return config.name
-        if inspect.isfunction(factory := self._factory) and factory.__name__ != "<lambda>":
+        if inspect.isfunction(factory := self._source) and factory.__name__ != "<lambda>":
             # Every script is `__main__`, so its file tells it from another.
             file = inspect.getmodulename(factory.__code__.co_filename)
             return f"{factory.__module__.replace('__main__', file or '')}.{factory.__qualname__}"

@@ -103,19 +103,16 @@ class Hub(Host):
     # Commands.
 
     async def create(self, user: str | None, chat_id: str | None = None, **options: Any) -> str:
-        async def create() -> str:
-            served = await self.agents.for_user(user)
-            return (await self._load(served, user, chat_id, **options)).session_id
-
-        return await self.in_background(create())
+        served = await self.agents.for_user(user)
+        return (await self.in_background(self._load(served, chat_id=chat_id, **options))).session_id
 
     async def do(self, info: SessionInfo, command: Command) -> Result:
         """Returns once it is done, by whichever worker holds the session."""
         if info.in_durable_run and (info := await self.store.info(info.session_id)).in_durable_run:
             served = await self.agents.for_user(info.user)
-            capabilities, approver = listed(served.options.capabilities), served.approver_for(info.user)
+            capabilities = listed(served.options.capabilities)
             return await self.in_background(
-                tell_durable_run(self.store, info, command, capabilities, approver)
+                tell_durable_run(self.store, info, command, capabilities, served.builtin_approver)
             )
         if self.closing and isinstance(command, Send):
             raise shutting_down()
@@ -193,13 +190,9 @@ class Hub(Host):
     async def _resume(self, served: ServedAgent, info: SessionInfo) -> LiveSession:
         own = served.has_run(info)
         host = info.host if own and info.status != "idle" else None
-        return await self._load(
-            served, info.user, host=host, resume=info.session_id, continue_pending_work=own
-        )
+        return await self._load(served, host=host, resume=info.session_id, continue_pending_work=own)
 
-    async def _load(
-        self, served: ServedAgent, user: str | None, chat_id: str | None = None, **options: Any
-    ) -> LiveSession:
+    async def _load(self, served: ServedAgent, **options: Any) -> LiveSession:
         if self.closing:
             raise shutting_down()
         while len(self.sessions) + self._opening >= self.limits.max_runs:
@@ -209,7 +202,7 @@ class Hub(Host):
             await self._unload_if_resting(min(resting, key=lambda live: live.used))
         self._opening += 1
         try:
-            driver = await served.open(self.store, user, chat_id, **options)
+            driver = await served.open(self.store, **options)
         except StoreError:
             raise
         except HeadraceError as error:  # It is about the agent, which callers are not told of.
