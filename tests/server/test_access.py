@@ -1,4 +1,6 @@
+import asyncio
 import json
+import signal
 from contextlib import aclosing
 
 import aiohttp
@@ -9,8 +11,10 @@ from fastapi.testclient import TestClient
 from headrace import Agent, Tool
 from headrace.capabilities import Redact
 from headrace.capabilities.permissions import Permissions
-from headrace.exceptions import UserError
+from headrace.core.signals import handling
+from headrace.exceptions import StoreError, UserError
 from headrace.server import BearerToken, Server, bearer_token
+from headrace.stores import MemoryStore
 from headrace.testing import TestModel
 from tests.loopback import STALL, Loopback, calls, deltas, status, text, thinking
 from tests.server.support import TOKEN, data, listening, serving, streamed, until
@@ -301,6 +305,32 @@ def test_one_app_can_be_started_again_as_users_tests_do():
         with TestClient(server, "http://localhost") as http:
             assert http.post("/sessions").status_code == 201
             assert len(http.get("/sessions").json()["sessions"]) == count
+
+
+async def test_a_server_that_is_told_to_stop_while_it_starts_leaves_nothing_running():
+    class Interrupted(MemoryStore):
+        async def __aenter__(self):
+            signal.raise_signal(signal.SIGTERM)
+            await asyncio.sleep(0.01)
+            return self
+
+    server = Server(authenticate=lambda _: "ann", store=Interrupted(), model=TestModel(), builtin_tools=False)
+    with handling([signal.SIGTERM], lambda *_: None):
+        async with server.lifespan():
+            pass
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+async def test_without_a_lifespan_a_failed_start_is_tried_again_by_the_next_request():
+    class Down(MemoryStore):
+        async def find(self, query):
+            del Down.find
+            raise StoreError("It is down.")
+
+    server = Server(authenticate=lambda _: "ann", store=Down(), model=TestModel(), builtin_tools=False)
+    async with listening(server) as caller:
+        assert [(await caller.call("GET", "/sessions"))[0] for _ in range(2)] == [503, 200]
+    await server.__aexit__()
 
 
 def test_a_server_must_be_told_how_callers_are_authenticated():

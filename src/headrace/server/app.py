@@ -75,8 +75,7 @@ class Server:
         """
         self._gate = Gate(authenticate, allowed_hosts, allowed_origins)
         self._hub = Hub(Agents(agent, options, builtin_approver), limits or Limits())
-        self._upkeep: list[asyncio.Task[None]] = []
-        self._starting: asyncio.Task[None] | None = None
+        self._starting: asyncio.Task[asyncio.Task[None]] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._files = StaticFiles(directory=Path(__file__).with_name("static"), check_dir=False)
         endpoints = [
@@ -111,13 +110,10 @@ class Server:
         return self
 
     async def _start(self) -> None:
-        """The first request does it, if there is no lifespan."""
-        self._starting = self._starting or asyncio.create_task(self._open())
-        try:
-            await asyncio.shield(self._starting)
-        except Exception:
-            self._starting = None
-            raise
+        """The first request does it, if there is no lifespan. If it fails, the next one tries again."""
+        if not self._starting or (self._starting.done() and self._starting.exception()):
+            self._starting = asyncio.create_task(self._open())
+        await asyncio.shield(self._starting)
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.shield(self._close())
@@ -126,14 +122,15 @@ class Server:
         self._closing = self._closing or asyncio.create_task(self._shut_down())
         return self._closing
 
-    async def _open(self) -> None:
+    async def _open(self) -> asyncio.Task[None]:
         await self._hub.start()
-        self._upkeep = [asyncio.create_task(Upkeep(self._hub).run())]
+        return asyncio.create_task(Upkeep(self._hub).run())
 
     async def _shut_down(self) -> None:
-        if self._upkeep:
+        if self._starting:
+            upkeep = await self._starting  # A signal can come before start-up has ended.
             self._hub.closing = True
-            await stop(self._upkeep)
+            await stop([upkeep])
             await self._hub.close()
 
     @asynccontextmanager
