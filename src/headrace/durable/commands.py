@@ -74,18 +74,15 @@ async def stop(engine: Durability, store: Store, info: SessionInfo) -> None:
         if claim.mark.run_id != mark.run_id or not claim.under_way:
             return
         claim.mark.stop = True
-        while claim.questions:
-            await _wake(engine, address, claim.questions.popitem()[0])
+        with suppress(WorkflowGone):
+            for id in reversed(claim.questions):
+                await _from_engine(engine.send_message(address, id, encode_stop(id)), SEND_SECONDS)
+        claim.questions.clear()
         if ended:  # No worker will say so.
             await claim.end_run(SessionWriter(claim.recorder, Ledger(), Shown()), Ended("aborted"))
     deadline = time.monotonic() + STOP_SECONDS
     while time.monotonic() < deadline and (await store.info(info.session_id)).idle_cursor == info.idle_cursor:
         await asyncio.sleep(store.poll_interval)
-
-
-async def _wake(engine: Durability, address: Address, request_id: str) -> None:
-    with suppress(WorkflowGone):
-        await _from_engine(engine.send_message(address, request_id, encode_stop(request_id)), SEND_SECONDS)
 
 
 class WorkflowGone(SessionBusy):

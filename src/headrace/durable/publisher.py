@@ -19,7 +19,7 @@ from ..faces.access import access_of
 from ..messages import payloads as p
 from ..messages.record import Record
 from ..sessions.events import AgentRef, SessionEvent, SessionEventType
-from ..sessions.ledger import Ledger, Queued, SessionRecord
+from ..sessions.ledger import Ledger, Queued
 from ..sessions.recorder import Recorder
 from ..sessions.shown import Shown
 from ..sessions.writer import SessionWriter
@@ -32,13 +32,10 @@ logger = logging.getLogger("headrace.durable")
 
 
 class _Muted(Recorder):
-    """Lets the writer catch up on what another unit has told, without telling it again."""
+    """Lets the writer catch up on what another unit has told, without telling it again. It is never saved."""
 
     def add(self, data: Record, agent: AgentRef | None = None) -> SessionEvent:
         return SessionEvent(SessionEventType.UNKNOWN, data, 0, 0, 0, None, *(agent or ()))
-
-    def remember(self, record: SessionRecord) -> None:
-        pass
 
 
 class Publisher:
