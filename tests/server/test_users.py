@@ -330,6 +330,23 @@ async def test_one_agents_approval_timeout_leaves_anothers_questions_alone(tmp_p
         assert streamed(await ann.until(path)) == "Done."
 
 
+async def test_one_users_broken_agent_keeps_no_other_question_from_expiring(tmp_path):
+    def agent_for(user):
+        if user in broken:
+            raise LookupError(user)
+        return Agent(Script(call("refund", amount=1), "Done."), name="shop", tools=[refunding([], True)])
+
+    broken, paths = set(), {}
+    async with served(agent_for, store=tmp_path / "s.db") as server:
+        for user in ("ann", "bob"):
+            paths[user] = await server.named(user).start("Refund")
+            await request_of(server.named(user), paths[user])
+    broken.add("bob")
+    async with served(agent_for, store=tmp_path / "s.db", limits={"approval_timeout": 0}) as server:
+        events = await server.named("ann").until(paths["ann"])
+    assert data(events, "assistant.idle")[0]["outcome"] == "aborted"
+
+
 @pytest.mark.parametrize(
     ("user", "cwd", "reads"), [("ann", None, False), ("ann", ".", True), ("owner", None, True)]
 )

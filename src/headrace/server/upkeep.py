@@ -57,14 +57,18 @@ class Upkeep:
         hub = self._hub
         if (timeout := hub.limits.approval_timeout) is None:
             return
+        failure = None
         for info in await hub.store.find(SessionQuery(status="waiting", before=(time.time() - timeout, ""))):
-            if info.questions and info.host and (await hub.agents.for_user(info.user)).has_run(info):
-                no = Answer(
-                    next(iter(info.questions)),
-                    "Nobody answered in time.",
-                    "denied",
-                    interrupt=True,
-                    expired=True,
-                )
-                with suppress(SessionBusy, NotWaiting):
-                    await hub.do(info, Respond(no))
+            try:
+                await self._deny(info)
+            except Exception as error:  # One user's agent that cannot be made must not hold up the rest.
+                failure = error
+        if failure:
+            raise failure
+
+    async def _deny(self, info: SessionInfo) -> None:
+        if info.questions and info.host and (await self._hub.agents.for_user(info.user)).has_run(info):
+            id = next(iter(info.questions))
+            no = Answer(id, "Nobody answered in time.", "denied", interrupt=True, expired=True)
+            with suppress(SessionBusy, NotWaiting):
+                await self._hub.do(info, Respond(no))
