@@ -330,6 +330,22 @@ async def test_one_agents_approval_timeout_leaves_anothers_questions_alone(tmp_p
         assert streamed(await ann.until(path)) == "Done."
 
 
+@pytest.mark.parametrize(("route", "body"), [("messages", b'{"prompt": "From Ann"}'), ("fork", b"{}")])
+async def test_a_slow_request_does_not_reach_the_next_owner_of_its_sessions_id(route, body):
+    async def slowly():
+        yield body[:1]
+        await asyncio.sleep(0.05)
+        assert (await ann.call("DELETE", "/sessions/chat"))[0] == 200
+        await server.app._hub.create("bob", session_id="chat")
+        yield body[1:]
+
+    async with served(Agent(Script("Hi."))) as server:
+        ann = server.named("ann")
+        await server.app._hub.create("ann", session_id="chat")
+        async with ann.request("POST", f"/sessions/chat/{route}", data=slowly()) as response:
+            assert response.status == 404
+
+
 async def test_one_users_broken_agent_keeps_no_other_question_from_expiring(tmp_path):
     def agent_for(user):
         if user in broken:

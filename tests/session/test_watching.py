@@ -7,6 +7,8 @@ import pytest
 
 from headrace import Client
 from headrace.core.tasks import stop
+from headrace.exceptions import SessionNotFound
+from headrace.sessions.stored import read_events
 from headrace.stores import MemoryStore
 from tests.session.support import data
 from tests.support import Script, until
@@ -78,3 +80,38 @@ async def test_an_id_that_is_used_again_shows_nothing_of_the_deleted_session(sto
         await until(lambda: events and events[-1].cursor == new.cursor)
         await stop([task])
     assert text_of(events) == "New."
+
+
+@pytest.mark.parametrize("chunks", [1, 400])
+@pytest.mark.parametrize("made_here", [True, False])
+async def test_viewers_of_a_deleted_session_all_end_and_see_nothing_of_the_next(store, made_here, chunks):
+    async def wait(*_):
+        waits.append(1)
+        await woken.wait()
+
+    store.wait, waits, woken = wait, [], asyncio.Event()
+    async with Client(store=store) as here, Client(store=store) as there:
+        await say(there, ["Ann's."], session_id="chat", user="ann")
+        viewers = [view(here, "chat") for _ in range(5)]
+        await until(lambda: waits and all(events for _, events in viewers))
+        await there.delete_session("chat")
+        maker = here if made_here else there
+        new = await maker.create_session(
+            model=Script(["Bob's."] * chunks), streaming=True, session_id="chat", user="bob"
+        )
+        await new.send_and_wait("Go")
+        woken.set()
+        async with asyncio.timeout(10):
+            ends = await asyncio.gather(*(task for task, _ in viewers), return_exceptions=True)
+    assert [type(end) for end in ends] == [SessionNotFound] * 5
+    assert ([text_of(events) for _, events in viewers], len(waits)) == (["Ann's."] * 5, 1)
+
+
+async def test_a_long_replay_stops_where_its_session_was_deleted(store):
+    async with Client(store=store) as client:
+        await say(client, ["Ann's."], session_id="chat")
+        info = await client.get_session_metadata("chat")
+        await client.delete_session("chat")
+        await say(client, ["Bob's."], session_id="chat")
+        with pytest.raises(SessionNotFound):
+            await anext(read_events(store, info))

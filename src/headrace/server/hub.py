@@ -26,6 +26,7 @@ from ..sessions.events import SessionEvent
 from ..sessions.host import Host
 from ..sessions.ledger import not_waiting
 from ..sessions.live import LiveSession
+from ..sessions.stored import current_info
 from ..stores import MemoryStore
 from .agents import Agents, ServedAgent
 from .refusals import Refusal, failure, logger, shutting_down
@@ -108,7 +109,8 @@ class Hub(Host):
 
     async def do(self, info: SessionInfo, command: Command) -> Result:
         """Returns once it is done, by whichever worker holds the session."""
-        if info.in_durable_run and (info := await self.store.info(info.session_id)).in_durable_run:
+        # The caller was let in before their request had all arrived.
+        if (info := await current_info(self.store, info)).in_durable_run:
             served = await self.agents.for_user(info.user)
             capabilities = listed(served.options.capabilities)
             return await self.in_background(
@@ -249,13 +251,17 @@ class Hub(Host):
                 return Refusal.of(error).status == 503  # That logs it, and a store may soon be back.
         return True
 
-    async def notice_silence(self, session_id: str) -> None:
+    async def notice_silence(self, info: SessionInfo) -> None:
         """A viewer must not wait for ever on a dead process that no server will stand in for."""
-        info = await self.store.info(session_id)
-        if info.host or info.closed or info.status == "waiting" or await self.store.is_claimed(session_id):
+        if (
+            info.host
+            or info.closed
+            or info.status == "waiting"
+            or await self.store.is_claimed(info.session_id)
+        ):
             return
         with suppress(SessionBusy):
-            await self.in_background(unattended.give_up(self.store, session_id))
+            await self.in_background(unattended.give_up(self.store, info.session_id))
 
 
 def _works(driver: Driver) -> bool:

@@ -194,8 +194,8 @@ async def create(hub: Hub, request: Request, caller: Caller) -> Response:
 
 
 async def fork(hub: Hub, request: Request, caller: Caller) -> Response:
-    info = await find(hub, caller, request.path_params["id"])
     body = await read_body(request, bodies.Fork, hub.limits.max_body_bytes)
+    info = await find(hub, caller, request.path_params["id"])
     copy = await hub.in_background(unattended.fork(hub.store, info.session_id, None, body.up_to_message_id))
     return json_response({"session_id": copy}, 201)
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from ..core.store import SessionInfo
+from ..core.store import SessionInfo, not_found
 from ..core.tasks import Pause, Signal
-from ..exceptions import StoreError
+from ..exceptions import SessionNotFound, StoreError
 from ..messages import payloads as p
 from .events import SessionEvent
-from .stored import read_page
+from .stored import current_info, read_page
 
 if TYPE_CHECKING:
     from .host import Host
@@ -56,6 +56,7 @@ class Feed:
         """The latest batches, each by the cursor that it follows."""
         self._grown = Signal()
         self._polling = Pause()
+        self._just_polled = self._deleted = False
 
     def skip_to(self, cursor: int) -> None:
         """The events up to this cursor are to be had from the store."""
@@ -87,7 +88,9 @@ class Feed:
                     return self._share(after, events)
             if ended():
                 return None
-            fed = self._info.session_id in self._host.sessions or self._polling.lasting
+            if self._deleted:
+                raise not_found(self._info.session_id)
+            fed = self._polling.lasting or self._host.live(self._info)
             await (self._grown.wait() if fed else self._poll())
         return batch
 
@@ -99,7 +102,7 @@ class Feed:
     async def _read_store(self, after: int) -> list[SessionEvent]:
         await asyncio.sleep(0)  # A long replay must not keep the loop to itself.
         async with self._host.store as store:
-            if live := self._host.sessions.get(self._info.session_id):
+            if live := self._host.live(self._info):
                 with suppress(StoreError):  # The driver reports it.
                     await live.driver.recorder.save()
             return await read_page(store, self._info, after)
@@ -114,17 +117,21 @@ class Feed:
 
     async def _poll(self) -> None:
         """One waiting viewer reads the store for all. If it leaves, the next one does."""
-        store, session_id, after = self._host.store, self._info.session_id, self._cursor
+        store, info, after = self._host.store, self._info, self._cursor
+        just_polled, self._just_polled = self._just_polled, False
         try:
             async with self._polling.until_ended():
-                if self._tail:  # What came a moment ago gives the next events time to gather.
-                    await store.wait(session_id, after)
-                while not (events := await read_page(store, self._info, after)):
-                    await self._host.notice_silence(session_id)
-                    await store.wait(session_id, after)
+                if just_polled:  # The next events need time to gather.
+                    await store.wait(info.session_id, after)
+                while not (events := await read_page(store, info, after)):
+                    await self._host.notice_silence(await current_info(store, info))
+                    await store.wait(info.session_id, after)
                 if after == self._cursor:
                     if len(events) > LARGE_IN_A_BATCH:
                         self._tail, self._before_tail = [], after
                     self.take(after, events)
+                    self._just_polled = True
+        except SessionNotFound:
+            self._deleted = True
         finally:
             self._grown.wake()

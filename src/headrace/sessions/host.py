@@ -125,9 +125,13 @@ class Host:
 
     # Viewers.
 
+    def live(self, info: SessionInfo) -> LiveSession | None:
+        live = self.sessions.get(info.session_id)
+        return live if live and live.driver.recorder.info.created == info.created else None
+
     def feed(self, info: SessionInfo) -> Feed:
         feed = self.feeds.setdefault((info.session_id, info.created), Feed(self, info))
-        live = self.sessions.get(info.session_id)
+        live = self.live(info)
         feed.skip_to(live.driver.recorder.published_cursor if live else info.cursor)
         return feed
 
@@ -137,5 +141,5 @@ class Host:
             feed.take(after, events)
         return events
 
-    async def notice_silence(self, session_id: str) -> None:
+    async def notice_silence(self, info: SessionInfo) -> None:
         """Viewers wait on a session that is not open here, and the store has nothing new."""

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple, replace
 
-from ..core.store import PAGE_BYTES, Entry, SessionInfo, Store
+from ..core.store import PAGE_BYTES, Entry, SessionInfo, Store, not_found
 from ..exceptions import StoreError
 from ..messages.payloads import (
     DELTAS,
@@ -101,9 +101,22 @@ def _reading(session_id: str) -> Iterator[None]:
         ) from error
 
 
+async def current_info(store: Store, info: SessionInfo) -> SessionInfo:
+    """After a deletion, the id may name another user's session."""
+    if (current := await store.info(info.session_id)).created != info.created:
+        raise not_found(info.session_id)
+    return current
+
+
+async def _entries(store: Store, info: SessionInfo, after: int, limit: int) -> list[Entry]:
+    if entries := await store.events(info.session_id, after, limit):
+        await current_info(store, info)  # Only a check after the read shows whose they are.
+    return entries
+
+
 async def read_page(store: Store, info: SessionInfo, after: int, limit: int = PAGE) -> list[SessionEvent]:
     """The next events above the cursor. Deltas come merged, and without the text up to the cursor."""
-    entries = await store.events(info.session_id, after, limit)
+    entries = await _entries(store, info, after, limit)
     sizes = list(accumulate(len(entry.data) for entry in entries))
     entries, base = entries[: bisect_right(sizes, PAGE_BYTES) + 1], id_base(info)
     with _reading(info.session_id):
@@ -115,7 +128,7 @@ async def read_events(
 ) -> AsyncIterator[SessionEvent]:
     """With `only`, events of other types are not even decoded."""
     base, start = id_base(info), tuple(b'{"type":"%b"' % kind.value.encode() for kind in only) or b""
-    while entries := await store.events(info.session_id, after, PAGE):
+    while entries := await _entries(store, info, after, PAGE):
         with _reading(info.session_id):
             events = [_to_event(entry, base, after) for entry in entries if entry.data.startswith(start)]
         after = entries[-1].cursor
