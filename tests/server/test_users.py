@@ -346,6 +346,18 @@ async def test_a_slow_request_does_not_reach_the_next_owner_of_its_sessions_id(r
             assert response.status == 404
 
 
+async def test_a_message_id_over_the_limit_is_refused_unread():
+    async with served(Agent(Script("Hi."))) as server:
+        path, id = await server.named("ann").start(), "x" * 257
+        for method, route, body in [
+            ("POST", "rewind", {"message_id": id}),
+            ("POST", "rewind_files", {"message_id": id}),
+            ("DELETE", f"messages/{id}", None),
+        ]:
+            status, reply = await server.named("ann").call(method, f"{path}/{route}", body)
+            assert (status, "length <= 256" in reply["error"]) == (400, True)
+
+
 async def test_one_users_broken_agent_keeps_no_other_question_from_expiring(tmp_path):
     def agent_for(user):
         if user in broken:

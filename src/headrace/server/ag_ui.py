@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from ..messages import Outcome
 from ..messages import payloads as p
+from ..sessions.commands import Id
 from ..sessions.events import SessionEvent
 from . import bodies, replies
 from .access import find
@@ -19,7 +20,7 @@ from .hub import Hub
 from .replies import Chunk, Dialect, Kind
 from .wire import EventStream, convert, read_body
 
-_OPTIONAL_ID: Any = bodies.Id | None
+_OPTIONAL_ID: Any = Id | None
 TEXT_SCHEMA = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 APPROVAL_SCHEMA = {
     "type": "object",

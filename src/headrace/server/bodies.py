@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import UNSET, Meta
+from msgspec import UNSET
 
 from ..core.journal import Answer
 from ..messages import UserContent, UserPromptPart
 from ..messages.parts import too_deep
 from ..sessions import commands
 from ..sessions.attachments import attached
+from ..sessions.commands import Id
 from .auth import Caller
 from .refusals import Refusal
 
 MAX_METADATA_BYTES = 16_384
-
-Id = Annotated[str, Meta(max_length=256)]
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True):

@@ -27,7 +27,7 @@ from .access import batches, find
 from .auth import Caller
 from .hub import Hub
 from .refusals import Refusal
-from .wire import EventStream, json_response, read_body
+from .wire import EventStream, convert, json_response, read_body
 
 MAX_PAGE = 1000
 
@@ -194,6 +194,7 @@ async def create(hub: Hub, request: Request, caller: Caller) -> Response:
 
 
 async def fork(hub: Hub, request: Request, caller: Caller) -> Response:
+    # The body comes first, since the id may pass to another user while it arrives.
     body = await read_body(request, bodies.Fork, hub.limits.max_body_bytes)
     info = await find(hub, caller, request.path_params["id"])
     copy = await hub.in_background(unattended.fork(hub.store, info.session_id, None, body.up_to_message_id))
@@ -234,7 +235,7 @@ def _command(shape: Any, status: int = 200) -> Any:
         if key := shape is bodies.Message and request.headers.get("idempotency-key"):
             from_path["idempotency_key"] = key[:256]
         if request.method == "DELETE":
-            body = shape(**from_path)
+            body = convert(from_path, shape)
         else:
             body = replace(await read_body(request, shape, hub.limits.max_body_bytes), **from_path)
         return json_response(await hub.do(info, bodies.command_of(body, caller)), status)

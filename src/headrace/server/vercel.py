@@ -12,6 +12,7 @@ from starlette.responses import Response
 from ..exceptions import SessionNotFound
 from ..messages import Outcome
 from ..messages import payloads as p
+from ..sessions.commands import Id
 from ..sessions.events import SessionEvent
 from . import bodies, replies
 from .access import find
@@ -35,7 +36,7 @@ class Part(msgspec.Struct, rename="camel"):
     media_type: str = ""
     url: str = ""
     state: str = ""
-    filename: bodies.Id | None = None
+    filename: Id | None = None
     approval: Approval | None = None
     tool_call_id: str = ""
     input: Any = None
@@ -51,7 +52,7 @@ class Part(msgspec.Struct, rename="camel"):
 class Message(msgspec.Struct):
     role: str
     parts: list[Part]
-    id: bodies.Id | None = None
+    id: Id | None = None
 
 
 class Chat(msgspec.Struct, rename="camel"):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta
 
 from ..capabilities.permissions import PermissionMode
 from ..core.journal import Answer
@@ -10,12 +12,14 @@ from ..messages import UserContent
 from ..messages.record import Record
 from .driver import Mode
 
+Id = Annotated[str, Meta(max_length=256)]
 
-class _Strict(Record, frozen=True, forbid_unknown_fields=True):
+
+class _Posted(Record, frozen=True, forbid_unknown_fields=True):
     """The simplest commands are also what a server's callers post, and a mistyped field must not pass."""
 
 
-class Send(_Strict, frozen=True, tag="send"):
+class Send(Record, frozen=True, tag="send"):
     content: str | list[UserContent]
     mode: Mode = "enqueue"
     client_id: str | None = None
@@ -26,44 +30,44 @@ class Send(_Strict, frozen=True, tag="send"):
     compacts: bool = False
 
 
-class Withdraw(_Strict, frozen=True, tag="withdraw"):
-    message_id: str
+class Withdraw(_Posted, frozen=True, tag="withdraw"):
+    message_id: Id
 
 
-class Abort(_Strict, frozen=True, tag="abort"):
+class Abort(_Posted, frozen=True, tag="abort"):
     pass
 
 
-class Respond(_Strict, frozen=True, tag="respond"):
+class Respond(Record, frozen=True, tag="respond"):
     answer: Answer
     staff: bool = True
     """Whether the sender may also answer a question that is for staff."""
 
 
-class Rewind(_Strict, frozen=True, tag="rewind"):
-    message_id: str
+class Rewind(_Posted, frozen=True, tag="rewind"):
+    message_id: Id
     files: bool = False
 
 
-class RewindFiles(_Strict, frozen=True, tag="rewind_files"):
-    message_id: str
+class RewindFiles(_Posted, frozen=True, tag="rewind_files"):
+    message_id: Id
     dry_run: bool = False
 
 
-class Rename(_Strict, frozen=True, tag="rename"):
+class Rename(_Posted, frozen=True, tag="rename"):
     title: str
 
 
-class SetModel(_Strict, frozen=True, tag="set_model"):
+class SetModel(Record, frozen=True, tag="set_model"):
     model: Any
     settings: dict[str, Any] = {}
 
 
-class SetPermissionMode(_Strict, frozen=True, tag="set_permission_mode"):
+class SetPermissionMode(Record, frozen=True, tag="set_permission_mode"):
     mode: PermissionMode
 
 
-class Delete(_Strict, frozen=True, tag="delete"):
+class Delete(Record, frozen=True, tag="delete"):
     pass
 
 
