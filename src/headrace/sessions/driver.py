@@ -206,7 +206,7 @@ class Driver:
         self.writer.enter(Settled([message_id], "aborted"))
         self.writer.add(p.UserMessageWithdrawnData(message_id))
         self.writer.count_waiting()
-        self._report([message_id], "aborted", withdrawn=True)
+        self._settle([message_id], "aborted")
         self._changed()
 
     def withdraw_all(self) -> None:
@@ -348,17 +348,25 @@ class Driver:
         outcome: m.Outcome,
         error: BaseException | None = None,
         reply: SessionEvent | None = None,
-        *,
-        withdrawn: bool = False,
     ) -> None:
+        """Say why these prompts have ended, and settle them."""
         if error:
             self.writer.add(self.writer.describe(error))
-        if outcome == "aborted" and not withdrawn:
+        if outcome == "aborted":
             self.writer.add(p.AbortData("shutdown" if self.closing else "user_initiated"))
-        if self._listened and not withdrawn:
+        if self._listened:
             usage = self.writer.usage
             totals = usage.requests, usage.input_tokens, usage.output_tokens, usage.cost()
             self.writer.add(p.SessionUsageCheckpointData(*totals))
+        self._settle(ids, outcome, error, reply)
+
+    def _settle(
+        self,
+        ids: list[str],
+        outcome: m.Outcome,
+        error: BaseException | None = None,
+        reply: SessionEvent | None = None,
+    ) -> None:
         self.writer.conclude(ids, outcome)
         for id in ids:
             self.settled.append(ticket := self.tickets.pop(id))

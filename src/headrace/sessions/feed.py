@@ -76,7 +76,7 @@ class Feed:
         self._polling.end()
         self._grown.wake()
 
-    async def read(self, after: int, ended: Callable[[], bool] = bool) -> Batch | None:
+    async def read(self, after: int, ended: Callable[[], bool] = lambda: False) -> Batch | None:
         """What follows the cursor, once there is anything, or None once `ended`. Deltas may come merged."""
         while not (batch := self._shared.get(after)):
             if after < (known := self._cursor):
@@ -108,9 +108,10 @@ class Feed:
             return await read_page(store, self._info, after)
 
     def _share(self, after: int, events: list[SessionEvent]) -> Batch:
-        large = [index for index, event in enumerate(events) if type(event.data) in _LARGE]
-        end = large[LARGE_IN_A_BATCH] if len(large) > LARGE_IN_A_BATCH else None
-        self._shared[after] = batch = Batch(events[:end])
+        if len(events) > LARGE_IN_A_BATCH:
+            large = [index for index, event in enumerate(events) if type(event.data) in _LARGE]
+            events = events[: large[LARGE_IN_A_BATCH]] if len(large) > LARGE_IN_A_BATCH else events
+        self._shared[after] = batch = Batch(events)
         if len(self._shared) > SHARED_BATCHES:
             del self._shared[next(iter(self._shared))]
         return batch

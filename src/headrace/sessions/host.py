@@ -53,6 +53,11 @@ class _Holder(msgspec.Struct):
 _decode_command = msgspec.json.Decoder(Command).decode
 
 
+def _identity(info: SessionInfo) -> tuple[str, float]:
+    """An id can be used again after a deletion, so the time of creation is part of it."""
+    return info.session_id, info.created
+
+
 class Host:
     """Other processes can only answer its sessions' questions. A server's hub lets them do more."""
 
@@ -61,7 +66,6 @@ class Host:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.sessions: dict[str, LiveSession] = {}
-        # An id can be used again after a deletion, so the time of creation is part of the key.
         self.feeds: WeakValueDictionary[tuple[str, float], Feed] = WeakValueDictionary()
 
     def add(self, driver: Driver, deliver: Deliver) -> LiveSession:
@@ -72,7 +76,7 @@ class Host:
     def _forget(self, live: LiveSession) -> None:
         if self.sessions.get(live.session_id) is live:
             del self.sessions[live.session_id]
-        if feed := self.feeds.get((live.session_id, live.driver.recorder.info.created)):
+        if feed := self.feeds.get(_identity(live.driver.recorder.info)):
             feed.wake()
 
     def open(self, session_id: str) -> LiveSession | None:
@@ -127,17 +131,17 @@ class Host:
 
     def live(self, info: SessionInfo) -> LiveSession | None:
         live = self.sessions.get(info.session_id)
-        return live if live and live.driver.recorder.info.created == info.created else None
+        return live if live and _identity(live.driver.recorder.info) == _identity(info) else None
 
     def feed(self, info: SessionInfo) -> Feed:
-        feed = self.feeds.setdefault((info.session_id, info.created), Feed(self, info))
+        feed = self.feeds.setdefault(_identity(info), Feed(self, info))
         live = self.live(info)
         feed.skip_to(live.driver.recorder.published_cursor if live else info.cursor)
         return feed
 
     def publish(self, recorder: Recorder) -> list[SessionEvent]:
-        after, events, info = recorder.published_cursor, recorder.publish(), recorder.info
-        if events and self.feeds and (feed := self.feeds.get((info.session_id, info.created))):
+        after, events = recorder.published_cursor, recorder.publish()
+        if events and self.feeds and (feed := self.feeds.get(_identity(recorder.info))):
             feed.take(after, events)
         return events
 

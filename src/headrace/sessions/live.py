@@ -136,6 +136,11 @@ class LiveSession:
         while not (self.task.done() or all(ticket.reported for ticket in tickets)):
             await self._reported.wait()
 
+    def _note_reported(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.reported = True
+        self._reported.wake()
+
     async def close(self, *, suspend: bool = False) -> None:
         self.driver.begin_closing(suspend=suspend)
         if self.called_from_inside:
@@ -160,10 +165,9 @@ class LiveSession:
                 settled, driver.settled = driver.settled, []
                 if waiting := deliver(host.publish(driver.recorder), passages, settled):
                     await waiting
-                while settled:
-                    settled.pop().reported = True
-                    self._reported.wake()
-                del passages, waiting  # A run that waits for its next read holds on to nothing.
+                if settled:
+                    self._note_reported(settled)
+                del passages, waiting, settled  # A run that waits for its next read holds on to nothing.
         finally:
             try:
                 await driver.close()

@@ -40,7 +40,7 @@ class Shown:
         self.open: dict[tuple[type, str | None, str | None], SessionEvent] = {}
         """The events that began something, oldest first, each by its type, agent and id."""
         self.texts: defaultdict[str, list[str]] = defaultdict(list)
-        """The deltas of each message. A live writer has no need of them, and passes none on."""
+        """The deltas of each unfinished message. A live writer has no need of them, and passes none on."""
         self.prompts: dict[str, SessionEvent] = {}
         """Those that have been announced, and have no outcome yet."""
         self.queued: dict[str, p.UserMessageQueuedData] = {}
@@ -69,6 +69,7 @@ class Shown:
         if kind is p.AssistantMessageDeltaData:
             self.texts[data.message_id].append(data.delta_content)
         elif kind is p.AssistantMessageData:
+            self.texts.pop(data.message_id, None)
             for request in reversed(data.tool_requests or ()):
                 self.open[p.ToolRequest, agent_id, request.tool_call_id] = replace(event, data=request)
         elif kind is p.AssistantTurnEndData:  # A processor may have dropped a call's result.
@@ -83,3 +84,4 @@ class Shown:
                 self.queued.pop(id, None)
             if not self.prompts:
                 self.open.clear()
+                self.texts.clear()

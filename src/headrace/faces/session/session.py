@@ -263,7 +263,7 @@ class Session:
 
     async def _deliver(self, events: list[SessionEvent], _: object, settled: list[Ticket]) -> None:
         subscriptions = self._subscriptions
-        self._last_settled = settled[-1:] or self._last_settled
+        self._last_settled = settled or self._last_settled
         if self._setup is not None:
             self._setup = None if settled or self._driver.busy else self._setup + events
         for subscription in subscriptions:
